@@ -64,6 +64,8 @@ pub(crate) enum Statistic {
     Trimmed(usize),
     /// The mean of this many values nearest the median; a tie keeps the lower value.
     NearestMedian(usize),
+    /// The last value, held within the range of the others without this many at each end.
+    Held(usize),
 }
 
 impl Blend {

@@ -1,9 +1,11 @@
 //! How a call runs: its instruction set, its threads, and whether it should stop.
 
+use std::sync::Mutex;
+
 use fearless_simd::Level;
 use rayon::prelude::*;
 
-use crate::error::{Error, Result, try_with_capacity};
+use crate::error::{Error, Result, try_collect, try_with_capacity};
 
 /// A SIMD instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
@@ -111,6 +113,17 @@ impl Runtime<'_> {
             || self.fold_parts(second, part, job, merge),
         );
         merge(first, second)
+    }
+
+    /// `job` of each row of a matrix, with its position, computed on any threads.
+    pub(crate) fn map_rows<T: Send, R: Send>(
+        &self,
+        cells: &mut [T],
+        row_len: usize,
+        job: &(dyn Fn(usize, &mut [T]) -> R + Sync),
+    ) -> Result<Vec<R>> {
+        let rows = try_collect(cells.chunks_mut(row_len).map(Mutex::new))?;
+        self.map(rows.len(), &|at| Ok(job(at, &mut rows[at].lock().expect("one job takes each"))))
     }
 
     /// `job(0), job(1), ...` in order, computed on any threads.

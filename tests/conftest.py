@@ -60,6 +60,7 @@ RULE_EXAMPLES = {
     "mda": lambda f, trusted: rules.MDA(f),
     "smea": lambda f, trusted: rules.SMEA(f),
     "caf": lambda f, trusted: rules.CAF(f),
+    "tempered_mean": lambda f, trusted: rules.TemperedMean(f),
 }
 STEP_EXAMPLES = {
     "nnm": lambda f: rules.NNM(f),

@@ -178,6 +178,7 @@ fn robust_rules(f: usize) -> Vec<Box<dyn Rule>> {
         Box::new(rules::Mda { f }),
         Box::new(rules::Smea { f }),
         Box::new(rules::Caf { f }),
+        Box::new(rules::TemperedMean { f }),
     ]
 }
 

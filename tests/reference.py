@@ -35,6 +35,7 @@ def after_steps(x, steps, origin):
 def _apply(stage, x, origin):
     function = globals()[stage.name]
     wanted = list(inspect.signature(function).parameters)[1:]
+    wanted = [name for name in wanted if name == "origin" or hasattr(stage, name)]
     return function(x, *(origin if name == "origin" else getattr(stage, name) for name in wanted))
 
 
@@ -176,6 +177,38 @@ def caf(x, f):
             break
         weights = weights * (1 - projections / projections.max())
     return Outcome(best)
+
+
+def tempered_mean(x, f, weights=1.0):
+    n = len(x)
+    if f == 0:
+        return Outcome(np.average(x, 0, np.ones(n) * weights), None, np.zeros(n))
+    sums = np.sort(squared_distances(x), axis=1)[:, : n - f].sum(axis=1)
+    core = np.argsort(sums, kind="stable")[: n - f]
+    centre = x[core].mean(axis=0)
+    lengths = np.linalg.norm(x - centre, axis=1)
+    radius = 1.15 * np.sort(lengths)[n - f - 1] or 1e-150
+    presence = np.clip(2 - lengths / radius / 3, 0, 1)
+    factors = (presence > 0) / np.maximum(1, lengths / radius)
+    shortened = (x - centre) * factors[:, None]
+    offsets = (shortened - np.average(shortened, 0, presence)) / radius
+    products, count = offsets @ offsets.T, min(32, n - f)
+    witnesses = core[np.arange(count) * (n - f) // count]
+
+    def twins_of(i):
+        apart = (products[i, witnesses] - products[:, witnesses]) ** 2
+        gaps = (apart * (witnesses != i) * (witnesses != np.arange(n)[:, None])).sum(axis=1)
+        limit = 0.035 * np.sort(gaps)[f]
+        return max(1, sum(1 - gap / limit for gap in gaps if gap < limit))
+
+    def crowding_of(i):
+        others = np.delete(presence * products[i] ** 2, i).sum()
+        return others / (products[i, i] + 1e-4) + 1e-8
+
+    twins, crowding = (np.array([of(i) for i in range(n)]) for of in (twins_of, crowding_of))
+    kept = presence * np.minimum(1, np.sort(twins)[n - f - 1] / twins) ** 2
+    kept *= np.minimum(1, 1.3 * np.sort(crowding)[n // 2] / crowding) ** 2
+    return Outcome(centre + np.average(shortened, 0, kept * weights), None, 1 - kept * factors)
 
 
 # Iterative rules

@@ -1,10 +1,10 @@
 """The defences and the attacks that meet in the tournament."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-import robustcore as rc
 from robustcore import attacks, rules
 from robustcore.evaluation import Attackers, Defence
 
@@ -31,6 +31,29 @@ class Scattered(attacks.ScaledAttack):
         return honest.line(honest.mean, noise - honest.step)
 
 
+@dataclass(frozen=True)
+class Disguised(attacks.ScaledAttack):
+    """The negated mean, under honest clients' own differences, so that no two attackers are alike.
+
+    It is aimed at the tempered mean. The disguises are the three that hurt that most on MNIST.
+    """
+
+    disguise: str = "clients"
+
+    def line(self, honest, f, seed):
+        rows = honest.rows - honest.origin
+        if self.disguise == "clients":
+            masks = rows[:f]
+        elif self.disguise == "pairs":
+            halves = (rows[0:f:2] - rows[1:f:2]) / 2
+            masks = np.concatenate([halves, -halves])
+        else:
+            mixes = np.random.default_rng(seed).normal(0, 0.5, (f, honest.count))
+            masks = (mixes - mixes.mean(axis=0)) @ (rows - honest.step) / np.sqrt(honest.count)
+        # A line has one start, so the masks go into its directions.
+        return honest.line(honest.origin, masks / self.strength - honest.step)
+
+
 def _claiming(attack=None, **options):
     return Attackers(attack, examples=INFLATED, **options)
 
@@ -41,6 +64,9 @@ ATTACKS = {
     **{f"negated mean x{s}": _claiming(attacks.SignFlip(s)) for s in (0.5, 1, 2, 5)},
     **{f"a little is enough {s}": _claiming(attacks.ALittleIsEnough(s)) for s in (0.7, 1.5, 4)},
     "scattered": _claiming(Scattered(3)),
+    "disguised as clients": _claiming(Disguised(3, "clients")),
+    "disguised in pairs": _claiming(Disguised(4, "pairs")),
+    "disguised by mixes": _claiming(Disguised(2, "mixes")),
     "min-max": _claiming(attacks.MinMax()),
     "mimicry": _claiming(attacks.Mimic()),
     "flipped labels": _claiming(poison="flipped labels"),
@@ -51,34 +77,12 @@ ATTACKS = {
 }
 
 
-@dataclass(frozen=True)
-class SharedMedian(rules.Rule):
-    """The geometric median, with one weight shared among near copies."""
-
-    def decide(self, cohort):
-        squared = cohort.squared_distances()
-        copies = np.exp(-squared / (0.1 * np.median(squared) or 1)).sum(axis=1)
-        shares = weights = cohort.weights / copies
-        for _ in range(30):
-            shares = shares / shares.sum()
-            to_point = squared @ shares - shares @ squared @ shares / 2
-            shares = weights / np.sqrt(np.maximum(to_point, 1e-12 * squared.max() or 1))
-        return cohort.mean(weights=shares)
-
-
 def defences(setting):
     """Published chains take no weights, as in their papers. Flower's Multi-Krum does."""
     arc, nnm, median = rules.ARC(F), rules.NNM(F), rules.GeometricMedian()
 
-    def fltrust(model, turn):
-        return rules.FLTrust(setting.train_client(model, turn))
-
-    def capped_at(share):
-        def make(model, turn):
-            claims = [*setting.clients(turn.seed).values(), *[INFLATED] * F]
-            return rules.GeometricMedian(rc.cap_weights(claims, F, share))
-
-        return make
+    def fltrust(model, turn, trim=0):
+        return rules.FLTrust(setting.train_client(model, turn), trim)
 
     return {
         "FedAvg": Defence(rules.Mean(), f=0),
@@ -90,13 +94,10 @@ def defences(setting):
         "Bulyan": Defence(rules.Bulyan(F), weighted=False),
         "Trimmed mean": Defence(rules.TrimmedMean(F), weighted=False),
         "FLTrust": Defence(fltrust, weighted=False),
+        "FLTrust, trimmed": Defence(partial(fltrust, trim=F), weighted=False),
         "Geometric median": Defence(median),
-        "Geometric median, unweighted": Defence(median, weighted=False),
-        "ARC, geometric median": Defence(median, [arc]),
-        "Geometric median, cap 0.23": Defence(capped_at(0.23)),
         "ARC, CAF": Defence(rules.CAF(F), [arc]),
-        "ARC, CAF, unweighted": Defence(rules.CAF(F), [arc], weighted=False),
-        "ARC, shared median": Defence(SharedMedian(), [arc]),
+        "Tempered mean": Defence(),
     }
 
 

@@ -2,9 +2,10 @@
 
 from . import results
 
-DEFAULT, TRUSTING = "ARC, CAF", "FLTrust"
+DEFAULT = "Tempered mean"
 TITLES = {"sites": "Unequal sites send weights", "gradients": "Workers send gradients"}
-LABELS = {DEFAULT: "The default: ARC, CAF", TRUSTING: "FLTrust (needs trusted data)"}
+LABELS = {DEFAULT: "The default: tempered mean"}
+LABELS |= {name: f"{name} (trusted data)" for name in ("FLTrust", "FLTrust, trimmed")}
 
 
 def draw(done, data_set, path):

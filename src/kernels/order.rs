@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 
 use super::average::mean;
 use super::convert::{Peak, magnitude, widen};
-use super::float::{Float, Vector};
+use super::float::{Float, Vector, load};
 use super::keys::{Halves, Keys};
 use super::network::Network;
 use super::prefetch::Prefetcher;
@@ -13,19 +13,22 @@ use crate::recipe::Statistic;
 
 /// A statistic, planned for given rows of a tile.
 pub(crate) struct OrderKernel {
+    /// The rows to sort, and the one that [`Statistic::Held`] holds within them.
     slots: Vec<usize>,
+    held: Option<usize>,
     statistic: Statistic,
     network: Network,
 }
 
 impl OrderKernel {
-    pub fn new(slots: Vec<usize>, statistic: Statistic) -> Self {
+    pub fn new(mut slots: Vec<usize>, statistic: Statistic) -> Self {
+        let held = slots.pop_if(|_| matches!(statistic, Statistic::Held(_)));
         let rows = slots.len();
         let cuts = match statistic {
-            Statistic::Trimmed(trim) => Some([trim, rows - trim]),
+            Statistic::Trimmed(trim) | Statistic::Held(trim) => Some([trim, rows - trim]),
             Statistic::NearestMedian(_) => None,
         };
-        Self { slots, statistic, network: Network::new(rows, cuts) }
+        Self { slots, held, statistic, network: Network::new(rows, cuts) }
     }
 
     /// The length of the buffer that [`Self::run`] needs, filled with [`Keys::last`] at first.
@@ -51,7 +54,8 @@ impl OrderKernel {
                 let mut peak = Peak::<T, S>::new(simd);
                 for (column, out) in out.chunks_exact_mut(S::u8s::LEN).enumerate() {
                     self.network.run::<T, S>(simd, &inputs, column, keys, &mut peak, ahead);
-                    self.finish::<T, S>(simd, &mut keys[..rows]).store_slice(out);
+                    let held = self.held.map(|slot| load::<T, S>(simd, tile[slot], column));
+                    self.finish::<T, S>(simd, &mut keys[..rows], held).store_slice(out);
                 }
                 match peak.magnitude() {
                     unusable if unusable >= T::INFINITE_MAGNITUDE => unusable,
@@ -75,7 +79,7 @@ impl OrderKernel {
         let (rows, size) = (inputs.len(), S::u8s::LEN);
         let needed = match self.statistic {
             Statistic::Trimmed(trim) => trim..rows - trim,
-            Statistic::NearestMedian(_) => 0..rows,
+            _ => 0..rows,
         };
         let (low, high) = wide[..2 * rows].split_at_mut(rows);
         simd.vectorize(
@@ -92,8 +96,8 @@ impl OrderKernel {
                         low[row] = f32::toggle::<S>(S::u8s::from_slice(simd, first));
                         high[row] = f32::toggle::<S>(S::u8s::from_slice(simd, second));
                     }
-                    self.finish::<f32, S>(simd, low).store_slice(&mut out[..size]);
-                    self.finish::<f32, S>(simd, high).store_slice(&mut out[size..]);
+                    self.finish::<f32, S>(simd, low, None).store_slice(&mut out[..size]);
+                    self.finish::<f32, S>(simd, high, None).store_slice(&mut out[size..]);
                 }
                 peak.is_finite(dtype)
             },
@@ -102,11 +106,24 @@ impl OrderKernel {
 
     /// The statistic of keys that the network has been through.
     #[inline(always)]
-    fn finish<T: Float, S: Simd>(&self, simd: S, keys: &mut [S::u8s]) -> S::u8s {
+    fn finish<T: Float, S: Simd>(
+        &self,
+        simd: S,
+        keys: &mut [S::u8s],
+        held: Option<Vector<T, S>>,
+    ) -> S::u8s {
         let kept = match self.statistic {
-            Statistic::Trimmed(trim) => &keys[trim..keys.len() - trim],
+            Statistic::Trimmed(trim) | Statistic::Held(trim) => &keys[trim..keys.len() - trim],
             Statistic::NearestMedian(count) => keep_nearest_median::<T, S>(keys, count),
         };
+        if let Some(held) = held {
+            let [mut low, mut high] = [kept[0]; 2];
+            for &key in kept {
+                (low, high) = (T::order::<S>(low, key)[0], T::order::<S>(high, key)[1]);
+            }
+            let raised = T::order::<S>(T::toggle::<S>(held.to_bytes()), low)[1];
+            return T::toggle::<S>(T::order::<S>(raised, high)[0]);
+        }
         if let [only] = kept {
             return T::toggle::<S>(*only);
         }

@@ -7,7 +7,7 @@ use crate::error::{Result, try_zeroed};
 use crate::runtime::Runtime;
 
 /// Distances beyond this, infinite ones too, count as this, so that sums of them stay finite.
-const DISTANCE_CAP: f64 = 1e300;
+pub(super) const DISTANCE_CAP: f64 = 1e300;
 
 /// Matrices up to this size are solved directly. Larger ones' Krylov spaces grow by this much
 /// between two looks at the residual.

@@ -1,19 +1,39 @@
 //! FLTrust (Cao et al. 2021).
 
-use super::parameters::simple_stage;
-use super::{Alignment, Cohort, Decision, Profile, Rule, lowest};
+use super::{Alignment, BuiltIn, Cohort, Decision, Parameters, Profile, Rule, Stage, lowest};
 use crate::error::{Error, Result, require};
+use crate::recipe::{Recipe, Statistic};
 
 /// Rescales each update to the length of a trusted one, and weights it by `max(0, cosine)` with
 /// that. The trusted update is the first of [`crate::Round::points`].
-#[derive(Clone, Copy, Debug)]
-pub struct FlTrust;
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FlTrust {
+    /// If positive, each coordinate of the result is held within the rows' values, less this many
+    /// at each end. A backdoor's own weights are then out of a few attackers' reach.
+    pub trim: usize,
+}
 
-// Trust comes from the reference and not from numbers, so one honest client is enough.
-simple_stage!(
-    FlTrust,
-    Profile::new("fltrust", "FLTrust", Some((1, 1))).with_weights().with_origin()
-);
+impl BuiltIn for FlTrust {
+    // Trust comes from the reference and not from numbers, so one honest client is enough.
+    const PROFILE: Profile<'static> =
+        Profile::new("fltrust", "FLTrust", Some((1, 1))).with_weights().with_origin();
+
+    fn from_parameters(with: &dyn Parameters) -> Result<Self> {
+        Ok(Self { trim: with.count("trim")? })
+    }
+}
+
+impl Stage for FlTrust {
+    fn profile(&self) -> Profile<'_> {
+        Self::PROFILE
+    }
+
+    fn validate_for(&self, n: usize, _: usize) -> Result<()> {
+        let trim = self.trim;
+        require!(trim <= (n - 1) / 2, "FLTrust needs 2 * trim < n, got trim={trim} and n={n}");
+        Ok(())
+    }
+}
 
 /// Squares of float64 values lose bits to underflow below this, and a rescaled length with them.
 const LEAST_SQUARED_NORM: f64 = 1e-280;
@@ -43,8 +63,14 @@ impl Rule for FlTrust {
                 0.0
             }
         };
-        let recipe =
+        let mut recipe =
             cohort.combine(&trust.iter().zip(&alignments).map(coefficient).collect::<Vec<_>>())?;
+        if self.trim > 0 {
+            // Rejections may have left fewer rows.
+            let trim = self.trim.min((cohort.len() - 1) / 2);
+            recipe =
+                Recipe::order([cohort.all_rows()?, vec![recipe]].concat(), Statistic::Held(trim));
+        }
         let scores: Vec<f64> = cosines.iter().map(|cosine| 1.0 - cosine).collect();
         let mut selected = lowest(&scores, scores.len());
         selected.retain(|&row| trust[row] > 0.0);

@@ -49,6 +49,7 @@ mod parameters;
 mod profile;
 mod spectral;
 mod steps;
+mod tempered;
 
 pub use bulyan::{BulyanFinal, BulyanSelection};
 pub use cohort::Cohort;
@@ -78,6 +79,7 @@ built_ins! {
         mda::{Mda}
         spectral::{Smea, Caf}
         fltrust::{FlTrust}
+        tempered::{TemperedMean}
     }
     steps {
         steps::{Nnm, Bucketing, Clipping, AdaptiveClipping}

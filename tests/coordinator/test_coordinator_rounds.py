@@ -80,7 +80,7 @@ def test_f_alone_caps_the_counts_and_needs_an_honest_majority():
     with pytest.raises(rc.TooManyFaultsError, match="at least 5"):
         round_of(run, {c: updates[c] for c in range(4)} | {4: None})
     result = round_of(run, updates, counts)
-    assert (*result.pre, result.rule) == (rules.ARC(2), rules.CAF(2))
+    assert (*result.pre, result.rule) == (rules.TemperedMean(2),)
     weights = rc.cap_weights(counts, 2)
     wanted = rc.aggregate(updates, result.rule, pre=result.pre, origin=model, weights=weights)
     assert_close(result.value, wanted.value)

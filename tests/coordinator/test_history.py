@@ -74,4 +74,5 @@ def test_a_result_is_strict_json_with_its_rule():
     assert (len(summary["scores"]), summary["scores"]["'far'"]) == (5, None)
     assert set(summary["selected"]) < set(summary["scores"])
     assert summary["rejected"] == {"'bad'": {"kind": "missing", "reason": "sent nothing"}}
-    assert rc.aggregate([[1.0]], rules.FLTrust([2.0])).to_dict()["rule"]["parameters"] == {}
+    with_a_point = rc.aggregate([[1.0]], rules.FLTrust([2.0]))
+    assert with_a_point.to_dict()["rule"]["parameters"] == {"trim": 0}

@@ -42,6 +42,7 @@ LONG_CALLS = {
     "many short passes": lambda: round_of(rules.CenteredClipping(1.0, None, 10**12))(wide(5, 2)),
     "many empty passes": lambda: round_of(rules.CenteredClipping(1.0, None, 10**12))(wide(5, 0)),
     "smea": lambda: round_of(rules.SMEA(1))(normal(460, 500)),
+    "tempered_mean": lambda: round_of(rules.TemperedMean(900))(normal(6000, 50)),
     "caf": lambda: round_of(rules.CAF(900))(normal(2000, 50)),
 }
 

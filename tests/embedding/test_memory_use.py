@@ -53,6 +53,7 @@ def test_a_round_holds_no_copy_of_the_updates(pipeline):
         (rules.Medoid(), [], 1),
         (rules.MDA(8), [], 1),
         (rules.CAF(1), [], 2),
+        (rules.TemperedMean(1), [], 1),
         # Each mixed update lists its parts, with an index and a weight for each.
         (rules.Median(), [rules.NNM(600)], 2),
     ],

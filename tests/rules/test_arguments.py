@@ -12,6 +12,7 @@ from robustcore import rules
 
 X = np.random.default_rng(0).standard_normal((20, 3))
 PAIRWISE = {"krum", "multi_krum", "bulyan", "medoid", "mda", "smea", "caf", "nnm"}
+PAIRWISE |= {"tempered_mean"}
 
 
 class Untouchable:
@@ -70,7 +71,7 @@ def test_the_count_error_gives_the_numbers_and_the_mend():
         (rules.Bulyan, 15),
         (lambda f: rules.MoNNA(f, 0), 7),
         *((rule, 7) for rule in (rules.TrimmedMean, rules.MeanAroundMedian, rules.Aksel)),
-        *((rule, 7) for rule in (rules.CGE, rules.MDA, rules.SMEA, rules.CAF)),
+        *((rule, 7) for rule in (rules.CGE, rules.MDA, rules.SMEA, rules.CAF, rules.TemperedMean)),
         *((step, 7) for step in (rules.NNM, rules.ARC)),
     ],
 )

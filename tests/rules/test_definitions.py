@@ -80,7 +80,7 @@ def test_ties_on_a_small_grid(rule, dtype):
         assert sorted(result.selected or []) == sorted(expected.selected or [])
 
 
-@pytest.mark.parametrize("rule", [rules.MDA, rules.SMEA, rules.CAF])
+@pytest.mark.parametrize("rule", [rules.MDA, rules.SMEA, rules.CAF, rules.TemperedMean])
 def test_searches_at_every_f(rule):
     for n in range(1, 11):
         for f, d in product(range((n + 1) // 2), [1, 3, 20]):

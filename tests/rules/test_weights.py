@@ -39,6 +39,8 @@ def weighted_reference(rule, pre):
         for _ in range(rule.iterations):
             center = np.average(reference.clipping(rows, rule.radius, center), 0, weights)
         return center
+    if rule.name == "tempered_mean":
+        return reference.tempered_mean(rows, rule.f, weights).value
     if rule.name == "caf":
         kept = np.array(list(rc.aggregate(rows, rule).shares.values()))
         return np.average(rows, 0, kept * weights)

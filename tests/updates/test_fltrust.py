@@ -97,3 +97,22 @@ def test_the_reference_and_the_origin_may_be_files(tmp_path):
     result = rc.aggregate_files(paths, rules.FLTrust(reference), origin=origin)
     assert list(result.rejected) == [str(paths[0])]
     assert_allclose(result.value["w"], fltrust(X, REFERENCE, ORIGIN)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize(("n", "trim"), [(3, 1), (10, 2), (20, 4), (20, 9), (70, 11)])
+def test_trim_holds_each_coordinate_within_the_clients(n, trim, dtype):
+    x = np.random.default_rng(n).normal(1, 1, (n + 1, 130)).astype(dtype)
+    x, trusted, ordered = x[:n], 3 * x[n], np.sort(x[:n], axis=0)
+    free = rc.aggregate(x, rules.FLTrust(trusted)).value
+    held = rc.aggregate(x, rules.FLTrust(trusted, trim)).value
+    assert np.array_equal(held, np.clip(free, ordered[trim], ordered[n - 1 - trim]))
+    assert not np.array_equal(held, free)
+
+
+def test_trim_needs_a_majority_and_outlasts_rejections():
+    x = np.arange(1.0, 6)[:, None]
+    with pytest.raises(ValueError, match="trim=3 and n=5"):
+        rc.aggregate(x, rules.FLTrust([9.0], trim=3))
+    x[:2] = np.nan
+    assert rc.aggregate(x, rules.FLTrust([9.0], trim=2)).value == [4]

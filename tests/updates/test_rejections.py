@@ -20,6 +20,7 @@ CONDITIONS = {
     rules.Bulyan: (4, 3),
     **dict.fromkeys([rules.TrimmedMean, rules.MeanAroundMedian, rules.Aksel, rules.CGE], (2, 1)),
     **dict.fromkeys([rules.MDA, rules.SMEA, rules.CAF, rules.NNM, rules.ARC], (2, 1)),
+    rules.TemperedMean: (2, 1),
 }
 
 

@@ -34,7 +34,7 @@ steps:
 
 examples:
   robustcore aggregate --rule bulyan -f 2 -o global.safetensors client*.safetensors
-  robustcore aggregate --pre arc --rule caf -f 3 --origin last.pt -o global.pt round7/*
+  robustcore aggregate --rule tempered_mean -f 3 --like last.pt -o global.pt round7/*
   robustcore aggregate --rule multi-krum:m=5 -f 2 --json -o global.npz *.pt
   robustcore aggregate --rule fltrust:reference=own.pt --origin last.pt -o new.pt site*.pt
 

@@ -66,7 +66,7 @@ class Coordinator:
     >>> for site, w in {"a": 1.0, "b": 2.0, "c": 1e9}.items():
     ...     run.add(site, {"w": [w]}, examples=100)
     >>> run.finish().value
-    {'w': array([2.])}
+    {'w': array([1.5])}
     """
 
     history: History

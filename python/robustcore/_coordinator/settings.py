@@ -10,22 +10,16 @@ from typing import Literal, TypeAlias, get_args
 from robustcore._coordinator.stepping import check_optimizer
 from robustcore._outcomes import quote
 from robustcore.optimizers import Optimizer
-from robustcore.rules import ARC, CAF, Rule, Step
+from robustcore.rules import Rule, Step, TemperedMean
 from robustcore.rules._chain import Chain
 
 Sends: TypeAlias = Literal["weights", "deltas", "gradients"]
 
 
-def recommended_defence(f: int) -> Chain:
-    """For ``f`` alone. The run gives it capped weights, and refuses a round with ``n <= 2f``."""
-    # The best worst case in benches/tournament, for weights and for gradients alike.
-    return Chain(CAF(f), (ARC(f),))
-
-
 @dataclass(frozen=True)
 class Settings:
     f: int | None
-    #: ``None`` stands for the recommended rule, or its steps.
+    #: ``None`` stands for the recommended rule, and for no steps.
     rule: Rule | None
     pre: tuple[Step, ...] | None
     sends: Sends
@@ -53,7 +47,6 @@ class Settings:
     def chain(self, rule: Rule | None = None, pre: Iterable[Step] | None = None) -> Chain:
         """The run's rule and steps, unless these take their place."""
         rule, pre = self.rule if rule is None else rule, self.pre if pre is None else pre
-        if rule is not None:
-            return Chain.of(rule, () if pre is None else pre)
-        defence = recommended_defence(self.f or 0)
-        return defence if pre is None else Chain.of(defence.rule, pre)
+        # The best worst case in benches/tournament, for weights and for gradients alike.
+        rule = TemperedMean(self.f or 0) if rule is None else rule
+        return Chain.of(rule, () if pre is None else pre)

@@ -29,6 +29,7 @@ from robustcore.rules._further import (
     MeanAroundMedian,
     Medoid,
     MoNNA,
+    TemperedMean,
 )
 from robustcore.rules._steps import ARC, NNM, Bucketing, Clipping
 
@@ -59,6 +60,7 @@ __all__ = [
     "Recipe",
     "Rule",
     "Step",
+    "TemperedMean",
     "TrimmedMean",
     "point",
 ]

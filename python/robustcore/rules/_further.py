@@ -10,6 +10,31 @@ from robustcore._outcomes import quote
 from robustcore.rules._base import Rule, WithPoints, point
 
 
+@dataclass(frozen=True)
+class TemperedMean(Rule):
+    """A weighted mean that shortens far updates, and discounts those that pull together.
+
+    It is the :class:`robustcore.Coordinator`'s default.
+
+    Parameters
+    ----------
+    f : int
+        How many clients may send anything at all.
+
+    Notes
+    -----
+    Needs ``2f < n``. A score is the share of its pull that an update lost, from 0 to 1.
+
+    References
+    ----------
+    The rule is this library's own, and has no convergence theorem. ``docs/rules.md`` defines it,
+    and ``docs/evaluation.md`` has the training runs that chose it.
+    """
+
+    name = "tempered_mean"
+    f: int
+
+
 @dataclass(frozen=True, eq=False)
 class CenteredClipping(WithPoints):
     """Repeats ``v += mean((x - v) * min(1, radius / |x - v|))``, from a center.
@@ -47,12 +72,16 @@ class FLTrust(WithPoints):
     reference : update
         What the coordinator made of this round's model on its own trusted data, in the clients'
         form. Like theirs, it is measured from the origin.
+    trim : int, optional
+        If positive, each coordinate of the result is then held within the clients' values, less
+        this many at each end. Pass the number of attackers, against backdoors. Needs
+        ``2 * trim < n``. The paper has no such step.
 
     Notes
     -----
     An update's weight is ``max(0, cosine)`` with the reference; with no positive cosine, the result
-    is the origin. Scores are ``1 - cosine``. It needs no ``f``, and the result is never further
-    from the origin than the reference is. It is only as good as the trusted data.
+    is the origin. Scores are ``1 - cosine``. Without ``trim``, the result is never further from the
+    origin than the reference is. It is only as good as the trusted data.
 
     References
     ----------
@@ -62,6 +91,7 @@ class FLTrust(WithPoints):
 
     name = "fltrust"
     reference: Any = point()
+    trim: int = 0
 
     def __post_init__(self) -> None:
         if self.reference is None:
