@@ -10,6 +10,9 @@ use crate::stored::StoredFile;
 /// Each axis that is kept has two values or more, and an array has fewer than 2^64.
 const MAX_AXES: usize = 64;
 
+/// Inner axes with up to so many values between them are gathered through a table.
+const TABLED_VALUES: usize = 64;
+
 /// One dimension of an array.
 #[derive(Clone, Copy, Debug)]
 pub struct Axis {
@@ -108,27 +111,41 @@ impl<'a> RowView<'a> {
         let Array { bytes, dtype, swapped, axes, .. } = self.array;
         let whole = [Axis { len: usize::MAX, stride: dtype.size() as isize }];
         let axes = if axes.is_empty() { &whole } else { &axes[..] };
-        // The place along each axis, innermost first, moved on like an odometer.
-        let (mut at, mut rest, mut places) = (self.first, start, [0; MAX_AXES]);
-        for (axis, place) in axes.iter().zip(&mut places) {
+        // Short inner axes, such as a convolution's, count as one with a table of its offsets.
+        let (mut table, mut table_len, mut tabled) = ([0; TABLED_VALUES], 1, 0);
+        while let Some(axis) = axes.get(tabled).filter(|axis| axis.len <= TABLED_VALUES / table_len)
+        {
+            for at in table_len..table_len * axis.len {
+                table[at] = table[at - table_len] + axis.stride;
+            }
+            (table_len, tabled) = (table_len * axis.len, tabled + 1);
+        }
+        let (inner, outer) = axes.split_at(tabled.max(1));
+        let run_len = if tabled > 0 { table_len } else { inner[0].len };
+        // The place along each outer axis, innermost first, moved on like an odometer.
+        let (mut first, mut places) = (self.first, [0; MAX_AXES]);
+        let (mut skipped, mut rest) = (start % run_len, start / run_len);
+        for (axis, place) in outer.iter().zip(&mut places) {
             (*place, rest) = (rest % axis.len, rest / axis.len);
-            at = at.wrapping_add_signed(*place as isize * axis.stride);
+            first = first.wrapping_add_signed(*place as isize * axis.stride);
         }
         with_decoder!(*dtype, *swapped, |decode| while !out.is_empty() {
-            let run_len = out.len().min(axes[0].len - places[0]);
-            let (run, later) = out.split_at_mut(run_len);
-            for value in run {
-                *value = cast(decode(&bytes[at..]));
-                at = at.wrapping_add_signed(axes[0].stride);
+            let (run, later) = out.split_at_mut(out.len().min(run_len - skipped));
+            let read = |offset: isize| cast(decode(&bytes[first.wrapping_add_signed(offset)..]));
+            if tabled > 0 {
+                run.iter_mut().zip(&table[skipped..]).for_each(|(value, &at)| *value = read(at));
+            } else {
+                let offsets = (skipped..).map(|at| at as isize * inner[0].stride);
+                run.iter_mut().zip(offsets).for_each(|(value, at)| *value = read(at));
             }
-            (out, places[0]) = (later, 0);
-            for (index, pair) in axes.windows(2).enumerate() {
-                at = at.wrapping_add_signed(pair[1].stride - pair[0].len as isize * pair[0].stride);
-                places[index + 1] += 1;
-                if places[index + 1] < pair[1].len {
+            (out, skipped) = (later, 0);
+            for (axis, place) in outer.iter().zip(&mut places) {
+                (first, *place) = (first.wrapping_add_signed(axis.stride), *place + 1);
+                if *place < axis.len {
                     break;
                 }
-                places[index + 1] = 0;
+                (first, *place) =
+                    (first.wrapping_add_signed(-(axis.len as isize) * axis.stride), 0);
             }
         });
     }

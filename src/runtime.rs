@@ -1,11 +1,9 @@
 //! How a call runs: its instruction set, its threads, and whether it should stop.
 
-use std::sync::Mutex;
-
 use fearless_simd::Level;
 use rayon::prelude::*;
 
-use crate::error::{Error, Result, try_collect, try_with_capacity};
+use crate::error::{Error, Result, try_with_capacity};
 
 /// A SIMD instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
@@ -115,15 +113,23 @@ impl Runtime<'_> {
         merge(first, second)
     }
 
-    /// `job` of each row of a matrix, with its position, computed on any threads.
-    pub(crate) fn map_rows<T: Send, R: Send>(
+    /// Runs `job` on each chunk of `items` with its position, on any threads.
+    pub(crate) fn for_each_chunk<T: Send>(
         &self,
-        cells: &mut [T],
-        row_len: usize,
-        job: &(dyn Fn(usize, &mut [T]) -> R + Sync),
-    ) -> Result<Vec<R>> {
-        let rows = try_collect(cells.chunks_mut(row_len).map(Mutex::new))?;
-        self.map(rows.len(), &|at| Ok(job(at, &mut rows[at].lock().expect("one job takes each"))))
+        items: &mut [T],
+        len: usize,
+        job: &(dyn Fn(usize, &mut [T]) + Sync),
+    ) -> Result<()> {
+        if items.len() <= len {
+            job(0, items);
+            return Ok(());
+        }
+        let polled = |(at, chunk)| self.poll().map(|()| job(at, chunk));
+        if self.parallel {
+            items.par_chunks_mut(len).enumerate().try_for_each(polled)
+        } else {
+            items.chunks_mut(len).enumerate().try_for_each(polled)
+        }
     }
 
     /// `job(0), job(1), ...` in order, computed on any threads.

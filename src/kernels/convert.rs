@@ -81,6 +81,20 @@ pub(crate) fn widen<S: Simd>(simd: S, dtype: Dtype, bytes: &[u8], out: &mut [f32
     }
 }
 
+/// The same for one vector, into its lower and its upper half.
+#[inline(always)]
+pub(crate) fn widen_vector<S: Simd>(simd: S, dtype: Dtype, halves: S::u8s) -> [S::u8s; 2] {
+    if dtype == Dtype::BF16 {
+        let (low, high) = halves.bitcast::<S::u16s>().widen();
+        return [(low << 16).bitcast(), (high << 16).bitcast()];
+    }
+    let mut values = [0.0; 32];
+    let values = &mut values[..S::u8s::LEN / 2];
+    widen(simd, Dtype::F16, halves.as_slice(), values);
+    let (low, high) = bytemuck::cast_slice(values).split_at(S::u8s::LEN);
+    [S::u8s::from_slice(simd, low), S::u8s::from_slice(simd, high)]
+}
+
 /// Widens as many values as the instruction set can do in whole vectors, and returns how many.
 /// `half` has slice conversions, but they need alignment and make a call for every eight values.
 #[inline(always)]

@@ -29,7 +29,7 @@ const SUSPECT_BELOW: f64 = 1e-33;
 /// Vectors between two reports to the prefetcher.
 const PACED_VECTORS: usize = 16;
 
-/// Enough for a block of 4 x 4 sums; 16 registers take 3 x 3.
+/// Enough for a block of 4 x 4 sums; 16 registers take 4 x 2.
 pub(super) const fn has_32_registers<S: Simd>() -> bool {
     S::u8s::LEN == 64 || cfg!(target_arch = "aarch64")
 }
@@ -129,12 +129,10 @@ impl<T: Float, S: Simd> Job<'_, '_, T, S> {
     /// Measures in the arithmetic `A`, with blocks that fill the registers.
     fn sweep<A: Float>(&mut self, left: &[Member], right: &[Member], triangle: bool) {
         if left.is_empty() || right.is_empty() {
-        } else if right.len() <= 2 {
-            self.sweep_blocks::<A, 4, 2>(left, right, triangle);
-        } else if const { has_32_registers::<S>() } {
+        } else if right.len() > 2 && const { has_32_registers::<S>() } {
             self.sweep_blocks::<A, 4, 4>(left, right, triangle);
         } else {
-            self.sweep_blocks::<A, 3, 3>(left, right, triangle);
+            self.sweep_blocks::<A, 4, 2>(left, right, triangle);
         }
     }
 
@@ -179,7 +177,15 @@ impl<T: Float, S: Simd> Job<'_, '_, T, S> {
         for start in (0..len).step_by(PACED_VECTORS) {
             // A subtraction and a multiply-add for each pair.
             self.ahead.advance(PACED_VECTORS * 2 * R * C);
-            for column in start..len.min(start + PACED_VECTORS) {
+            let (steps, mut a_rows, mut b_rows) = (PACED_VECTORS.min(len - start), a_rows, b_rows);
+            // Cut to one length, the rows need no checks of bounds in the loop.
+            for row in &mut a_rows {
+                *row = &row[start * size..][..steps * size];
+            }
+            for row in &mut b_rows {
+                *row = &row[start * size..][..steps * size];
+            }
+            for column in 0..steps {
                 for part in 0..size_of::<A>() / size_of::<T>() {
                     let mut a_values = [zero; R];
                     for i in 0..R {

@@ -107,6 +107,12 @@ impl Float for f64 {
 /// The vector at `index` in a row of a tile. Rows are bytes, since they need not be aligned.
 #[inline(always)]
 pub(crate) fn load<T: Float, S: Simd>(simd: S, row: &[u8], index: usize) -> Vector<T, S> {
+    Bytes::from_bytes(vector_at(simd, row, index))
+}
+
+/// The same as bytes.
+#[inline(always)]
+pub(crate) fn vector_at<S: Simd>(simd: S, row: &[u8], index: usize) -> S::u8s {
     let size = S::u8s::LEN;
-    Bytes::from_bytes(S::u8s::from_slice(simd, &row[index * size..(index + 1) * size]))
+    S::u8s::from_slice(simd, &row[index * size..(index + 1) * size])
 }

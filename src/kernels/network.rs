@@ -15,6 +15,7 @@
 use fearless_simd::prelude::*;
 
 use super::convert::Peak;
+use super::float::vector_at;
 use super::keys::Keys;
 use super::prefetch::Prefetcher;
 
@@ -220,7 +221,7 @@ fn sort_run<K: Keys, S: Simd, const N: usize>(
     let mut rows = [K::last(simd); N];
     each_row!(i < N, {
         if let Some(row) = run.get(i) {
-            let values = S::u8s::from_slice(simd, &row[column * S::u8s::LEN..][..S::u8s::LEN]);
+            let values = vector_at(simd, row, column);
             peak.see(values);
             rows[i] = K::toggle::<S>(values);
         }
@@ -245,12 +246,12 @@ fn middle_of_few<K: Keys, S: Simd, const N: usize>(
     keys: &mut [S::u8s],
     peak: &mut Peak<K, S>,
 ) {
-    let (count, size) = (few.len(), S::u8s::LEN);
+    let count = few.len();
     assert!(N - 4 < count && count <= N);
     let mut rows = [K::last(simd); N];
     each_row!(i < N, {
         if i < count {
-            let values = S::u8s::from_slice(simd, &few[i][column * size..][..size]);
+            let values = vector_at(simd, few[i], column);
             peak.see(values);
             rows[i] = K::toggle::<S>(values);
         } else if i == N - 2 {

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 
 use super::average::mean;
-use super::convert::{Peak, magnitude, widen};
+use super::convert::{Peak, magnitude, widen_vector};
 use super::float::{Float, Vector, load};
 use super::keys::{Halves, Keys};
 use super::network::Network;
@@ -89,12 +89,9 @@ impl OrderKernel {
                 for (column, out) in out.chunks_exact_mut(2 * size).enumerate() {
                     self.network.run::<Halves, S>(simd, &inputs, column, keys, &mut peak, ahead);
                     for row in needed.clone() {
-                        let mut values = [0.0; 32];
-                        let values = &mut values[..size / 2];
-                        widen(simd, dtype, Halves::toggle::<S>(keys[row]).as_slice(), values);
-                        let (first, second) = bytemuck::cast_slice(values).split_at(size);
-                        low[row] = f32::toggle::<S>(S::u8s::from_slice(simd, first));
-                        high[row] = f32::toggle::<S>(S::u8s::from_slice(simd, second));
+                        let wide = widen_vector(simd, dtype, Halves::toggle::<S>(keys[row]));
+                        (low[row], high[row]) =
+                            (f32::toggle::<S>(wide[0]), f32::toggle::<S>(wide[1]));
                     }
                     self.finish::<f32, S>(simd, low, None).store_slice(&mut out[..size]);
                     self.finish::<f32, S>(simd, high, None).store_slice(&mut out[size..]);
@@ -126,6 +123,13 @@ impl OrderKernel {
         }
         if let [only] = kept {
             return T::toggle::<S>(*only);
+        }
+        if let [low, high] = *kept {
+            // Halving a sum rounds no more than the wider mean below does.
+            let sum = value_of::<T, S>(low) + value_of::<T, S>(high);
+            if sum.is_finite().all_true() {
+                return (sum * T::from_f64(0.5)).to_bytes();
+            }
         }
         let [mean] = mean::<T, S, 1>(
             simd,

@@ -143,17 +143,24 @@ struct Scale {
 fn offsets<T: Float, S: Simd>(simd: S, row: &[u8], center: &[u8], out: &mut [u8]) -> Option<Scale> {
     let size = S::u8s::LEN;
     let (mut peak, mut norm) = (Peak::<T, S>::new(simd), SquaredNorm::<T, S>::new(simd));
-    let groups = row.chunks(NORM_RUN * size).zip(center.chunks(NORM_RUN * size));
-    for ((row, center), out) in groups.zip(out.chunks_mut(NORM_RUN * size)) {
-        let pairs = row.chunks_exact(size).zip(center.chunks_exact(size));
-        for ((row, center), out) in pairs.zip(out.chunks_exact_mut(size)) {
-            let offset = load::<T, S>(simd, row, 0) - load::<T, S>(simd, center, 0);
-            peak.see(offset.to_bytes());
-            norm.add(offset);
-            offset.to_bytes().store_slice(out);
-        }
-        norm.end_run();
+    let (run, whole_runs) = (NORM_RUN * size, row.len() - row.len() % (NORM_RUN * size));
+    // With a constant length, a run's loop is unrolled and needs no checks of bounds.
+    macro_rules! add_run {
+        ($start:expr, $len:expr) => {
+            let (row, center) = (&row[$start..][..$len], &center[$start..][..$len]);
+            for (at, out) in out[$start..][..$len].chunks_exact_mut(size).enumerate() {
+                let offset = load::<T, S>(simd, row, at) - load::<T, S>(simd, center, at);
+                peak.see(offset.to_bytes());
+                norm.add(offset);
+                offset.to_bytes().store_slice(out);
+            }
+            norm.end_run();
+        };
     }
+    for start in (0..whole_runs).step_by(run) {
+        add_run!(start, run);
+    }
+    add_run!(whole_runs, row.len() - whole_runs);
     let peak = peak.magnitude();
     if peak == 0
         || if size_of::<T>() == 4 { TAME.contains(&peak) } else { peak < T::INFINITE_MAGNITUDE }

@@ -22,6 +22,9 @@ use crate::runtime::Runtime;
 /// With fewer rows, differences keep up with memory, and packing would only add work.
 const MIN_PACKED_ROWS: usize = 13;
 
+/// With fewer values in all pairs, finding a centre and packing cost more than they save.
+const MIN_PACKED_WORK: usize = 100_000;
+
 /// Below these sizes, rounding the rows and ranking two bounds cost more than the screen saves.
 const MIN_SCREENED_ROWS: usize = 80;
 const MIN_SCREENED_COLUMNS: usize = 4096;
@@ -79,6 +82,11 @@ impl<'a> Passes<'a> {
         Passes { layers: self.layers, runtime, digests: Arc::clone(&self.digests) }
     }
 
+    fn packing_pays(&self, rows: usize) -> bool {
+        let work = rows.saturating_mul(rows).saturating_mul(self.columns().max(16));
+        rows >= MIN_PACKED_ROWS && work >= MIN_PACKED_WORK
+    }
+
     /// Makes a recipe's vector. `out` has a slice for each layer, aligned for that layer's type.
     /// Unusable values fail it as they do [`Source::measure`].
     pub fn write(&self, recipe: &Recipe, out: &mut [&mut [u8]]) -> Result<()> {
@@ -91,7 +99,7 @@ impl<'a> Passes<'a> {
 impl Source for Passes<'_> {
     fn measure(&self, measure: &Measure) -> Result<Vec<f64>> {
         match measure {
-            Measure::Pairwise(rows) if rows.len() < MIN_PACKED_ROWS => {
+            Measure::Pairwise(rows) if !self.packing_pays(rows.len()) => {
                 distances::pairwise(self, rows)
             }
             Measure::Pairwise(rows) => {

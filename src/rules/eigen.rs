@@ -2,15 +2,12 @@
 
 use nalgebra::{DMatrix, DVector};
 
-use super::Square;
-use crate::error::{Result, try_zeroed};
+use super::square::{DISTANCE_CAP, Square, dot};
+use crate::error::Result;
 use crate::runtime::Runtime;
 
-/// Distances beyond this, infinite ones too, count as this, so that sums of them stay finite.
-pub(super) const DISTANCE_CAP: f64 = 1e300;
-
 /// Matrices up to this size are solved directly. Larger ones' Krylov spaces grow by this much
-/// between two looks at the residual.
+/// between two looks at the residual, after two early ones.
 const KRYLOV_STEP: usize = 24;
 
 /// The size at which a Krylov space starts again from its best vector.
@@ -37,29 +34,28 @@ pub(super) fn top_component(
 ) -> Result<TopComponent> {
     let (count, total) = (rows.len(), weights.iter().sum::<f64>());
     let shares = DVector::from_iterator(count, weights.iter().map(|weight| weight / total));
-    let mut gram = DMatrix::from_vec(count, count, try_zeroed::<f64>(count * count)?);
-    for (mut column, &row) in gram.column_iter_mut().zip(rows) {
-        runtime.poll()?;
-        let cells = column.iter_mut().zip(rows);
-        cells.for_each(|(cell, &other)| *cell = distances.row(row)[other].min(DISTANCE_CAP));
-    }
+    let mut gram = Square::filled(runtime, count, &|at, cells| {
+        let row = distances.row(rows[at]);
+        cells.iter_mut().zip(rows).for_each(|(cell, &other)| *cell = row[other].min(DISTANCE_CAP));
+    })?;
     // Double centring turns squared distances into dot products about the weighted mean.
-    let means = times(runtime, &gram, &shares)?;
-    let (overall, scale) = (means.dot(&shares), means.dot(&shares).max(f64::MIN_POSITIVE));
-    for (mut column, mean) in gram.column_iter_mut().zip(&means) {
-        runtime.poll()?;
-        let cells = column.iter_mut().zip(&means);
-        cells.for_each(|(cell, other)| *cell = (mean + other - overall - *cell) / 2.0);
-    }
-    let roots = shares.map(f64::sqrt);
-    let project =
-        |vector: &DVector<f64>| Ok(times(runtime, &gram, &vector.component_mul(&roots))? / scale);
+    let means = gram.times(runtime, shares.as_slice())?;
+    let overall = dot(&means, shares.as_slice());
+    gram.change_rows(runtime, &|at, cells| {
+        let cells = cells.iter_mut().zip(&means);
+        cells.for_each(|(cell, other)| *cell = (means[at] + other - overall - *cell) / 2.0);
+    })?;
+    let (roots, scale) = (shares.map(f64::sqrt), overall.max(f64::MIN_POSITIVE));
+    let project = |vector: &DVector<f64>| {
+        let image = gram.times(runtime, vector.component_mul(&roots).as_slice())?;
+        Ok(DVector::from_vec(image) / scale)
+    };
     let apply = |vector: &DVector<f64>| {
         project(vector).map(|image: DVector<f64>| image.component_mul(&roots))
     };
     let (value, vector) = if count <= KRYLOV_STEP {
         top_eigenpair(DMatrix::from_fn(count, count, |i, j| {
-            roots[i] * gram[(i, j)] * roots[j] / scale
+            roots[i] * gram.row(i)[j] * roots[j] / scale
         }))
     } else {
         restarted_lanczos(runtime, count, apply)?
@@ -68,17 +64,6 @@ pub(super) fn top_component(
     let largest = projections.amax().max(f64::MIN_POSITIVE);
     let squared_projections = projections.iter().map(|along| (along / largest).powi(2)).collect();
     Ok(TopComponent { variance: value * scale, squared_projections })
-}
-
-/// A symmetric matrix times a vector, in bands that threads share.
-fn times(runtime: &Runtime, matrix: &DMatrix<f64>, vector: &DVector<f64>) -> Result<DVector<f64>> {
-    const BAND: usize = 128;
-    let size = vector.len();
-    let bands = runtime.map(size.div_ceil(BAND), &|band| {
-        let columns = matrix.columns(band * BAND, BAND.min(size - band * BAND));
-        Ok(columns.tr_mul(vector))
-    })?;
-    Ok(DVector::from_iterator(size, bands.iter().flatten().copied()))
 }
 
 fn top_eigenpair(matrix: DMatrix<f64>) -> (f64, DVector<f64>) {
@@ -109,7 +94,7 @@ fn restarted_lanczos(
             }
             let rest = next.norm();
             let is_exhausted = rest <= 1e-12 * length;
-            if is_exhausted || count % KRYLOV_STEP == 0 {
+            if is_exhausted || count % KRYLOV_STEP == 0 || [8, 14].contains(&count) {
                 let cell = |i: usize, j: usize| match i.abs_diff(j) {
                     0 => diagonal[i],
                     1 => beside[i.min(j)],

@@ -11,6 +11,7 @@
 
 use std::collections::HashMap;
 
+use super::measuring::MAX_GEOMETRY_ROWS;
 use super::{
     BuiltIn, Caveat, Cohort, Decision, Parameters, Profile, Rule, Stage, lowest, validate_weights,
 };
@@ -99,6 +100,11 @@ fn dominant_mix(cohort: &Cohort, weights: &[f64]) -> Option<usize> {
 
 /// After this many steps, every other cluster is just the nearest row and its copies.
 const PATIENCE: usize = 8;
+
+/// A search that reads the data looks for a clump to cross once in so many steps...
+const STEPS_A_CROSSING: usize = 4;
+/// ...and takes so many steps within it.
+const STEPS_IN_A_CLUMP: usize = 100;
 
 /// The reads that a search usually takes, its start included.
 const USUAL_READS: usize = 4;
@@ -201,6 +207,9 @@ impl<'a> Search<'a> {
     fn run(&mut self, max_iter: usize) -> Result<Decision> {
         let (mut iterations, mut converged, mut last_length) = (0, false, f64::INFINITY);
         while !converged && iterations < max_iter && self.median_radius().is_finite() {
+            if iterations % STEPS_A_CROSSING == 2 && !self.used_geometry {
+                self.cross_clump()?;
+            }
             let length = self.step(iterations)?;
             // Rounding could move a point this far, but need not: a large entry that all rows
             // share is exact. So it is only blamed once the steps have stopped shrinking.
@@ -352,6 +361,40 @@ impl<'a> Search<'a> {
         let bound = self.step_bound(&shares);
         let first = self.shares.replace(shares).is_none();
         Ok(if first && variance + reach > 0.0 { f64::INFINITY } else { bound })
+    }
+
+    /// Steps crawl through a clump of distinct rows, such as one along a line. So this measures the
+    /// clump's own distances, and takes many plain steps on those, with the others' pull held fixed.
+    fn cross_clump(&mut self) -> Result<()> {
+        let (cohort, limit) = (self.cohort, self.median_radius() / 2.0);
+        let count = self.active.partition_point(|&row| self.radii[row] < limit);
+        if !(3..=MAX_GEOMETRY_ROWS).contains(&count) || cohort.source.gram_cost(count).is_none() {
+            return Ok(());
+        }
+        let (clump, others) = self.active.split_at(count);
+        let far = self.pulled(others)?;
+        let mut rows = cohort.some_rows(clump)?;
+        rows.push(cohort.mean_by(&far.shares)?);
+        let distances = cohort.read_squared_distances(rows)?;
+        let pulls_at = |radius: &dyn Fn(usize) -> f64| {
+            let near = (0..count).map(|at| self.weights[clump[at]] * (far.unit / radius(at)));
+            let pulls: Vec<f64> = near.chain([far.pull]).collect();
+            let total: f64 = pulls.iter().sum();
+            pulls.into_iter().map(|pull| pull / total).collect::<Vec<_>>()
+        };
+        let mut pulls = pulls_at(&|at| self.radii[clump[at]]);
+        for _ in 0..STEPS_IN_A_CLUMP {
+            let squares = distances.squares_about(&cohort.runtime, &pulls)?;
+            pulls = pulls_at(&|at| squares[at].sqrt().max(self.floor));
+        }
+        if pulls.iter().any(|pull| !pull.is_finite()) {
+            return Ok(());
+        }
+        let mut shares: Vec<f64> = far.shares.iter().map(|share| share * pulls[count]).collect();
+        clump.iter().zip(pulls).for_each(|(&row, pull)| shares[row] = pull);
+        let radii = self.measure(&[cohort.mean_by(&shares)?])?;
+        (self.shares, self.on_row) = (Some(shares), None);
+        self.move_to(radii.into_iter().map(f64::sqrt))
     }
 
     /// Away from any cluster, Weiszfeld's own step is as good, and needs no read of the data to

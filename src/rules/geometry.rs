@@ -6,7 +6,6 @@
 //! each answer comes with a check, and those that fail it are left to the passes.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 
 use nalgebra::DMatrix;
 
@@ -100,16 +99,24 @@ impl Geometry {
 
     /// From what was measured beforehand, with the origin for its centre; `None` if that is too far
     /// from the clients.
-    pub fn from_table(table: &Table, clients: &[usize], origin: &Recipe) -> Result<Option<Self>> {
+    pub fn from_table(
+        runtime: &Runtime,
+        table: &Table,
+        clients: &[usize],
+        origin: &Recipe,
+    ) -> Result<Option<Self>> {
         let (count, n) = (clients.len(), clients.len() + 1);
-        let mut matrices = [try_with_capacity(n * n)?, try_with_capacity(n * n)?];
-        let norms = clients.iter().map(|&client| table.products[client][client]);
-        for (&a, norm) in clients.iter().zip(norms.clone()) {
-            matrices[0].extend(clients.iter().map(|&b| table.distances[a][b]).chain([norm]));
-            matrices[1].extend(clients.iter().map(|&b| table.products[a][b]).chain([0.0]));
+        let copy = |rows: &[&[f64]]| {
+            Square::filled(runtime, n, &|at, cells| {
+                let Some(&row) = clients.get(at) else { return };
+                cells.iter_mut().zip(clients).for_each(|(cell, &other)| *cell = rows[row][other]);
+            })
+        };
+        let mut matrices = [copy(&table.distances)?.values, copy(&table.products)?.values];
+        for (at, &client) in clients.iter().enumerate() {
+            let norm = table.products[client][client];
+            (matrices[0][at * n + count], matrices[0][count * n + at]) = (norm, norm);
         }
-        matrices[0].extend(norms.chain([0.0]));
-        matrices[1].resize(n * n, 0.0);
         if better_center(&matrices, n, count).is_some() {
             return Ok(None);
         }
@@ -133,6 +140,22 @@ impl Geometry {
             distances: Square { n, values },
             products,
         })
+    }
+
+    /// The squared distances between `rows`, if all are stored rows that were measured.
+    pub fn between_stored(&self, runtime: &Runtime, rows: &[Recipe]) -> Result<Option<Square>> {
+        let index = |row: &Recipe| match row {
+            Recipe::Row(row) => self.index_of_row.get(row).copied(),
+            _ => None,
+        };
+        let Some(indices) = rows.iter().map(index).collect::<Option<Vec<_>>>() else {
+            return Ok(None);
+        };
+        let copy = |at: usize, cells: &mut [f64]| {
+            let row = self.distances.row(indices[at]);
+            cells.iter_mut().zip(&indices).for_each(|(cell, &other)| *cell = row[other]);
+        };
+        Square::filled(runtime, rows.len(), &copy).map(Some)
     }
 
     /// How each of some stored rows lies to `point`, and the point's own squared length.
@@ -306,10 +329,8 @@ fn transposed_times(
     few_terms: &[Option<Vec<(usize, f64)>>],
 ) -> Result<DMatrix<f64>> {
     let mut values = try_zeroed(left.ncols() * shares.ncols())?;
-    let bands: Vec<_> = values.chunks_mut(left.ncols().max(1) * BAND).map(Mutex::new).collect();
-    runtime.map(bands.len(), &|band| {
-        let mut cells = bands[band].lock().expect("one job takes each band");
-        let few_terms = few_terms.chunks(BAND).nth(band).expect("there are so many bands");
+    runtime.for_each_chunk(&mut values, left.ncols().max(1) * BAND, &|band, cells| {
+        let few_terms = few_terms.chunks(BAND).nth(band).unwrap_or_default();
         let shares = shares.columns(band * BAND, few_terms.len());
         if few_terms.iter().all(Option::is_some) {
             for (at, column) in left.column_iter().enumerate() {
@@ -322,7 +343,6 @@ fn transposed_times(
         } else {
             cells.copy_from_slice((shares.transpose() * left).transpose().as_slice());
         }
-        Ok(())
     })?;
     Ok(DMatrix::from_vec(left.ncols(), shares.ncols(), values))
 }

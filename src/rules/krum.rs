@@ -94,12 +94,18 @@ pub(super) fn best(
 pub(super) fn scores(cohort: &Cohort, distances: &Square, f: usize) -> Result<Vec<f64>> {
     // One more than the neighbours: a row's zero distance to itself is among its lowest.
     let count = distances.n - f - 1;
-    cohort.runtime.map(distances.n, &|row| Ok(sum_of_lowest(distances.row(row).to_vec(), count)))
+    distances.map_rows(&cohort.runtime, &|_, row| sum_of_lowest(row.into(), count))
 }
 
 /// Adding in sorted order gives equal scores to rows with equal distances.
 pub(super) fn sum_of_lowest(mut distances: Vec<f64>, count: usize) -> f64 {
     // Distances are not negative, so their bits sort as they do.
     bytemuck::cast_slice_mut::<f64, u64>(&mut distances).sort_unstable();
+    distances[..count].iter().sum()
+}
+
+/// The same in any order, which is quicker, and may round equal sums apart.
+pub(super) fn quick_sum_of_lowest(mut distances: Vec<f64>, count: usize) -> f64 {
+    bytemuck::cast_slice_mut::<f64, u64>(&mut distances).select_nth_unstable(count - 1);
     distances[..count].iter().sum()
 }

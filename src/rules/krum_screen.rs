@@ -6,16 +6,16 @@
 //!     measure exactly the rows whose bounds lie across the cut
 //! ```
 
-use super::krum::sum_of_lowest;
+use super::krum::{quick_sum_of_lowest, sum_of_lowest};
 use super::{Cohort, lowest};
-use crate::error::Result;
+use crate::error::{Result, try_collect, try_zeroed};
 use crate::recipe::Measure;
 
 /// The error bounds of float64 scores this small have underflowed.
 const UNDERFLOW_NEAR: f64 = 1e-280;
 
-/// Rows that are measured exactly in one read.
-const BATCH: usize = 96;
+/// So many rows are measured against all by differences, and more by packed products.
+const FEW_RIVALS: usize = 12;
 
 /// A selection of several leaves a share of the rows in doubt, which only pays among many.
 const MIN_ROWS_FOR_SEVERAL: usize = 256;
@@ -32,7 +32,7 @@ pub(super) fn best(cohort: &Cohort, f: usize, count: usize) -> Result<Option<Vec
         return Ok(None);
     }
     let mut bounds = score_bounds(cohort, terms)?;
-    let (mut is_exact, mut budget) = (vec![false; n], n / 4);
+    let (mut is_exact, mut budget) = (vec![false; n], n / 2);
     loop {
         let middles: Vec<f64> =
             bounds.iter().map(|&(low, high)| f64::midpoint(low, high)).collect();
@@ -57,26 +57,42 @@ pub(super) fn best(cohort: &Cohort, f: usize, count: usize) -> Result<Option<Vec
             open.retain(spans_cut);
         }
         // Colluders' copies are all settled by measuring one, so a long list starts small.
-        open.truncate(if open.len() > budget && !is_exact.contains(&true) {
-            2
-        } else {
-            usize::MAX
-        });
+        if open.len() > n / 8 && !is_exact.contains(&true) {
+            open.truncate(2);
+        }
         if open.len() > budget {
             return Ok(None);
         }
-        open.truncate(BATCH);
         budget -= open.len();
-        let points: Vec<_> = open.iter().map(|&row| cohort.rows[row].clone()).collect();
-        let exact = cohort.read_distances_to(&points)?;
-        let distances_to = |column: usize| exact[column..].iter().copied().step_by(open.len());
-        let score = |column| Ok(sum_of_lowest(distances_to(column).collect(), terms));
-        for (column, score) in cohort.runtime.map(open.len(), &score)?.into_iter().enumerate() {
-            for (copy, _) in distances_to(column).enumerate().filter(|&(_, apart)| apart == 0.0) {
+        let exact = distances_from(cohort, &open)?;
+        let scores =
+            cohort.runtime.map(open.len(), &|at| Ok(sum_of_lowest(exact[at].clone(), terms)))?;
+        for (distances, score) in exact.iter().zip(scores) {
+            for copy in (0..n).filter(|&row| distances[row] == 0.0) {
                 (bounds[copy], is_exact[copy]) = ((score, score), true);
             }
         }
     }
+}
+
+/// The exact squared distances from each of some rows to all, in one read.
+fn distances_from(cohort: &Cohort, some: &[usize]) -> Result<Vec<Vec<f64>>> {
+    let (n, leading) = (cohort.len(), some.len());
+    if leading <= FEW_RIVALS {
+        let values = cohort.read_distances_to(&cohort.some_rows(some)?)?;
+        let column = |at: usize| try_collect(values[at..].iter().copied().step_by(leading));
+        return (0..leading).map(column).collect();
+    }
+    let order: Vec<_> =
+        some.iter().copied().chain((0..n).filter(|row| !some.contains(row))).collect();
+    let rows = cohort.some_rows(&order)?;
+    let values = cohort.source.measure(&Measure::Gram { leading, rows, center: None })?;
+    let in_place = |measured: &[f64]| {
+        let mut distances = try_zeroed(n)?;
+        order.iter().zip(measured).for_each(|(&row, &squared)| distances[row] = squared);
+        Ok(distances)
+    };
+    values.chunks(n).take(leading).map(in_place).collect()
 }
 
 /// A lower and an upper bound on each row's sum of its `terms` lowest distances.
@@ -97,10 +113,6 @@ fn score_bounds(cohort: &Cohort, terms: usize) -> Result<Vec<(f64, f64)>> {
             upper[other] = if is_finite { high.abs() } else { f64::INFINITY };
         }
         (lower[row], upper[row]) = (0.0, 0.0);
-        let sum = |mut distances: Vec<f64>| {
-            bytemuck::cast_slice_mut::<f64, u64>(&mut distances).select_nth_unstable(terms - 1);
-            distances[..terms].iter().sum()
-        };
-        Ok((sum(lower), sum(upper)))
+        Ok((quick_sum_of_lowest(lower, terms), quick_sum_of_lowest(upper, terms)))
     })
 }

@@ -5,28 +5,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::geometry::{Geometry, Located, Table};
-use super::{Cohort, Profile};
+use super::{Cohort, Profile, Square};
 use crate::error::{Result, try_collect};
 use crate::recipe::{Measure, Recipe};
 
 /// A geometry takes up to eight `n x n` matrices, and `n^3` operations after mixing.
 pub(crate) const MAX_GEOMETRY_ROWS: usize = 2048;
-
-/// A number for every two rows.
-#[derive(Clone, Debug)]
-pub struct Square {
-    /// The number of rows.
-    pub n: usize,
-    /// Row by row.
-    pub values: Vec<f64>,
-}
-
-impl Square {
-    /// One row's numbers.
-    pub fn row(&self, row: usize) -> &[f64] {
-        &self.values[row * self.n..][..self.n]
-    }
-}
 
 /// How a row lies to a point, both taken from the origin.
 #[derive(Clone, Copy, Debug)]
@@ -73,10 +57,14 @@ impl Cohort<'_> {
         super::profile::check_pairwise(self.len())?;
         let (n, is_followed) = (self.len(), self.memory.measuring_stages > 1);
         let is_second = self.memory.reads.load(Relaxed) > 0;
-        let Some((geometry, rows)) =
-            self.geometry(if is_followed || is_second { usize::MAX } else { 0 })?
-        else {
-            return Ok(Square { n, values: self.read(Measure::Pairwise(self.all_rows()?))? });
+        let reads_ahead = if is_followed || is_second { usize::MAX } else { 0 };
+        let geometry = self.bare_geometry(reads_ahead)?;
+        let stored = geometry.map(|geometry| geometry.between_stored(&self.runtime, &self.rows));
+        if let Some(distances) = stored.transpose()?.flatten() {
+            return Ok(distances);
+        }
+        let Some((geometry, rows)) = self.geometry(reads_ahead)? else {
+            return self.read_squared_distances(self.all_rows()?);
         };
         let mut values = geometry.squared_distances(&self.runtime, &rows, &rows, true)?;
         let mut doubtful: Vec<usize> = (0..n).collect();
@@ -157,7 +145,9 @@ impl Cohort<'_> {
 
     /// Takes the geometry from a table, if that serves.
     pub(crate) fn learn(&self, table: &Table) -> Result<()> {
-        if let Some(geometry) = Geometry::from_table(table, &self.accepted(), &self.origin)? {
+        if let Some(geometry) =
+            Geometry::from_table(&self.runtime, table, &self.accepted(), &self.origin)?
+        {
             self.memory.geometry.get_or_init(|| Some(geometry));
         }
         Ok(())
@@ -186,6 +176,10 @@ impl Cohort<'_> {
         self.memory.needs_pairs && self.memory.measuring_stages > 1
     }
 
+    pub(super) fn read_squared_distances(&self, rows: Vec<Recipe>) -> Result<Square> {
+        Ok(Square { n: rows.len(), values: self.read(Measure::Pairwise(rows))? })
+    }
+
     pub(super) fn read_distances_to(&self, points: &[Recipe]) -> Result<Vec<f64>> {
         self.read(Measure::DistancesTo { rows: self.all_rows()?, points: points.into() })
     }
@@ -202,9 +196,9 @@ impl Cohort<'_> {
         geometry.squared_distances(&self.runtime, &rows, &points, checked).map(Some)
     }
 
-    /// The geometry with the rows in it. It is made once the reads that are expected, with those
-    /// that have been made, cost as much: then no rule pays over twice what hindsight would.
-    pub(super) fn geometry(&self, reads_ahead: usize) -> Result<Option<(&Geometry, Arc<Located>)>> {
+    /// The geometry is made once the reads that are expected, with those that have been made, cost
+    /// as much: then no rule pays over twice what hindsight would.
+    fn bare_geometry(&self, reads_ahead: usize) -> Result<Option<&Geometry>> {
         if self.memory.geometry.get().is_none() {
             let reads = self.memory.reads.load(Relaxed).saturating_add(reads_ahead);
             let count = self.rejected.len();
@@ -220,7 +214,12 @@ impl Cohort<'_> {
             let measured = Geometry::measure(self.source, &self.accepted(), &own, with_zero)?;
             self.memory.geometry.get_or_init(|| measured);
         }
-        let Some(Some(geometry)) = self.memory.geometry.get() else { return Ok(None) };
+        Ok(self.memory.geometry.get().and_then(Option::as_ref))
+    }
+
+    /// The same, with the rows in it.
+    pub(super) fn geometry(&self, reads_ahead: usize) -> Result<Option<(&Geometry, Arc<Located>)>> {
+        let Some(geometry) = self.bare_geometry(reads_ahead)? else { return Ok(None) };
         let known = self.memory.located.lock().expect("no holder panics").clone();
         let located = match known {
             Some(located) => Some(located),

@@ -48,15 +48,17 @@ mod nearest;
 mod parameters;
 mod profile;
 mod spectral;
+mod square;
 mod steps;
 mod tempered;
 
 pub use bulyan::{BulyanFinal, BulyanSelection};
 pub use cohort::Cohort;
 pub use decision::{Caveat, Decision};
-pub use measuring::{Alignment, Square};
+pub use measuring::Alignment;
 pub use parameters::Parameters;
 pub use profile::{MAX_CLIENTS, MAX_PAIRWISE_CLIENTS, Profile};
+pub use square::Square;
 
 pub use geometry::Table;
 

@@ -11,10 +11,10 @@
 //! the centre outlast them. So this keeps honest rows nearly whole, and looks for what attackers
 //! need in order to do harm: to pull together. The constants were chosen in `benches/tournament`.
 
-use super::eigen::DISTANCE_CAP;
-use super::krum::sum_of_lowest;
+use super::krum::quick_sum_of_lowest;
 use super::parameters::simple_stage;
-use super::{Cohort, Decision, Profile, Rule, Square, lowest};
+use super::square::{DISTANCE_CAP, Square, dot};
+use super::{Cohort, Decision, Profile, Rule, lowest};
 use crate::error::{Error, Result};
 use crate::runtime::Runtime;
 
@@ -55,9 +55,11 @@ impl Rule for TemperedMean {
             return Ok(Decision { scores: Some(vec![0.0; n]), ..cohort.mean_by(&weights)?.into() });
         }
         let mut distances = cohort.squared_distances()?;
-        distances.values.iter_mut().for_each(|squared| *squared = squared.min(DISTANCE_CAP));
-        let sum_of_nearest = |row| Ok(sum_of_lowest(distances.row(row).to_vec(), n - f));
-        let core = lowest(&runtime.map(n, &sum_of_nearest)?, n - f);
+        distances.change_rows(runtime, &|_, cells| {
+            cells.iter_mut().for_each(|squared| *squared = squared.min(DISTANCE_CAP));
+        })?;
+        let sums = distances.map_rows(runtime, &|_, row| quick_sum_of_lowest(row.into(), n - f))?;
+        let core = lowest(&sums, n - f);
         let offsets = Offsets::new(runtime, distances, &core)?;
 
         let (twins, crowding) = (offsets.twins(runtime, &core, f)?, offsets.crowding(runtime)?);
@@ -103,9 +105,7 @@ impl Offsets {
         let n = matrix.n;
         let mut in_core = vec![0.0; n];
         core.iter().for_each(|&row| in_core[row] = 1.0 / core.len() as f64);
-        let to_core = runtime.map(n, &|row| Ok(dot(matrix.row(row), &in_core)))?;
-        let variance = dot(&to_core, &in_core) / 2.0;
-        let squares: Vec<f64> = to_core.iter().map(|mean| (mean - variance).max(0.0)).collect();
+        let squares = matrix.squares_about(runtime, &in_core)?;
         let least = squares[lowest(&squares, n)[core.len() - 1]].max(f64::MIN_POSITIVE);
         let radius = SLACK * least.sqrt();
 
@@ -118,16 +118,17 @@ impl Offsets {
 
         let scales: Vec<f64> = factors.iter().map(|factor| factor / radius).collect();
         let total: f64 = presence.iter().sum();
-        let means = runtime.map_rows(&mut matrix.values, n, &|row, cells| {
+        matrix.change_rows(runtime, &|row, cells| {
             for ((cell, other), scale) in cells.iter_mut().zip(&squares).zip(&scales) {
                 // The smaller scale goes first, as a far row's zero must meet no overflow.
                 let (low, high) = (scale.min(scales[row]), scale.max(scales[row]));
                 *cell = (squares[row] + other - *cell) * 0.5 * low * high;
             }
-            dot(cells, &presence) / total
         })?;
-        let overall = dot(&means, &presence) / total;
-        runtime.map_rows(&mut matrix.values, n, &|row, cells| {
+        let shares: Vec<f64> = presence.iter().map(|presence| presence / total).collect();
+        let means = matrix.times(runtime, &shares)?;
+        let overall = dot(&means, &shares);
+        matrix.change_rows(runtime, &|row, cells| {
             let pairs = cells.iter_mut().zip(&means);
             pairs.for_each(|(cell, other)| *cell += overall - (means[row] + other));
         })?;
@@ -143,7 +144,7 @@ impl Offsets {
             (row, self.products.row(row).iter().map(|&product| product as f32).collect())
         };
         let witnesses: Vec<(usize, Vec<f32>)> = (0..count).map(witness).collect();
-        runtime.map(n, &|row| {
+        self.products.map_rows(runtime, &|row, _| {
             let mut gaps = vec![0.0_f32; n];
             for (witness, products) in witnesses.iter().filter(|(witness, _)| *witness != row) {
                 let (own, without) = (products[row], gaps[*witness]);
@@ -157,23 +158,17 @@ impl Offsets {
             let limit = TWIN_GAP * gaps[f];
             let likeness =
                 gaps[..f].iter().filter(|&&gap| gap < limit).map(|gap| 1.0 - gap / limit);
-            Ok(likeness.map(f64::from).sum::<f64>().max(1.0))
+            likeness.map(f64::from).sum::<f64>().max(1.0)
         })
     }
 
     /// The other rows' variance along each one's offset.
     fn crowding(&self, runtime: &Runtime) -> Result<Vec<f64>> {
-        runtime.map(self.products.n, &|row| {
-            let products = self.products.row(row);
+        self.products.map_rows(runtime, &|row, products| {
             let mut squares: Vec<f64> = products.iter().map(|product| product * product).collect();
             squares[row] = 0.0;
             let along = dot(&squares, &self.presence) / (products[row] + RESOLUTION);
-            Ok(along + RESOLUTION * RESOLUTION)
+            along + RESOLUTION * RESOLUTION
         })
     }
-}
-
-fn dot(a: &[f64], b: &[f64]) -> f64 {
-    let view = |values| nalgebra::DVectorView::from_slice(values, a.len());
-    view(a).dot(&view(b))
 }
