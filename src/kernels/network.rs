@@ -22,7 +22,7 @@ use super::prefetch::Prefetcher;
 /// Rows that are held in registers at once.
 const RUN: usize = 16;
 
-/// Up to this many rows, a median has a network of its own for every fourth count.
+/// Up to this many rows, there is a network of its own for every fourth count.
 const FEW: usize = 28;
 
 /// Vector operations for each row of a run and of a merge, by which prefetching is paced.
@@ -133,6 +133,14 @@ impl Network {
         if self.is_small_median {
             by_count!(4 8 12 16 20 24 28);
         }
+        if (RUN + 1..=FEW).contains(&rows.len()) {
+            ahead.advance(SORT_OPERATIONS * rows.len());
+            return match rows.len() {
+                ..=20 => sort_run::<K, S, 20>(simd, rows, column, keys, peak),
+                21..=24 => sort_run::<K, S, 24>(simd, rows, column, keys, peak),
+                _ => sort_run::<K, S, FEW>(simd, rows, column, keys, peak),
+            };
+        }
         let (runs, rest) = rows.as_chunks::<RUN>();
         for (run, keys) in runs.iter().zip(keys.chunks_exact_mut(RUN)) {
             sort_run::<K, S, RUN>(simd, run, column, keys, peak);
@@ -230,6 +238,9 @@ fn sort_run<K: Keys, S: Simd, const N: usize>(
     merge_runs::<K, S, N>(&mut rows, 2);
     merge_runs::<K, S, N>(&mut rows, 4);
     merge_runs::<K, S, N>(&mut rows, 8);
+    if N > RUN {
+        merge_runs::<K, S, N>(&mut rows, RUN);
+    }
     let keys = &mut keys[..N];
     each_row!(i < N, { keys[i] = rows[i] });
 }

@@ -210,6 +210,8 @@ struct Multiplier {
 #[derive(Default)]
 struct PackedTile {
     packed: Packed,
+    /// The thread that packed it last, in whose cache it lies.
+    owner: Option<usize>,
     /// A copy of the rows as they came, if the tile must outlive them.
     raw: Rows,
 }
@@ -221,6 +223,14 @@ struct Partial {
 }
 
 impl Multiplier {
+    fn idle_tile(&self) -> PackedTile {
+        let (mut idle, owner) =
+            (self.idle.lock().expect("no holder panics"), rayon::current_thread_index());
+        // Shared tiles are read by all threads anyway, and are too many to keep for each.
+        let at = idle.iter().rposition(|tile| tile.owner == owner || self.shared.is_some());
+        PackedTile { owner, ..at.map(|at| idle.swap_remove(at)).unwrap_or_default() }
+    }
+
     /// Notes how many pairs cancelled in a tile of so many columns.
     fn note(&self, cancelled: usize, columns: usize) {
         if 8 * cancelled > self.leading * self.slots.len() {
@@ -283,7 +293,7 @@ impl Visitor for Multiplier {
         self.check_center()?;
         let raw: Vec<&[u8]> = self.slots.iter().map(|&slot| tile.rows[slot]).collect();
         let (n, center) = (raw.len(), tile.rows[self.center]);
-        let mut own = self.idle.lock().expect("no holder panics").pop().unwrap_or_default();
+        let mut own = self.idle_tile();
         let is_finite = match self.wanted {
             Wanted::Screen => own.packed.fill::<T, S, true>(simd, &raw, center, ahead)?,
             _ => own.packed.fill::<T, S, false>(simd, &raw, center, ahead)?,
@@ -327,7 +337,7 @@ impl Visitor for Multiplier {
     ) -> Result<()> {
         let mut sums = self.shared.as_ref().expect("it drains").lock().expect("no holder panics");
         let mut parts = Vec::new();
-        for PackedTile { packed, raw } in &partial.waiting {
+        for PackedTile { packed, raw, .. } in &partial.waiting {
             sums.add_rows(&packed.squared_norms, &packed.squared_errors);
             let raw: Vec<_> = (0..sums.n).map(|row| raw.row(row)).collect();
             parts.push((packed, raw, sums.squared_norms.clone(), AtomicUsize::new(0)));
