@@ -26,6 +26,7 @@ CALLS = {
     "NNM, geometric median": lambda x, f: rc.aggregate(
         x, rules.GeometricMedian(), pre=[rules.NNM(f)]
     ),
+    "tempered mean": lambda x, f: rc.aggregate(x, rules.TemperedMean(f)),
     "CAF": lambda x, f: rc.aggregate(x, rules.CAF(f)),
 }
 

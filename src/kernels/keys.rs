@@ -9,6 +9,9 @@ pub(crate) trait Keys {
     /// The sign bits in eight bytes of values.
     const SIGNS: u64;
 
+    /// Whether values that are not finite sort to the ends, and are not lost.
+    fn sorts_flaws<S: Simd>() -> bool;
+
     /// Turns values into keys, and keys back into values.
     fn toggle<S: Simd>(values: S::u8s) -> S::u8s;
 
@@ -40,6 +43,11 @@ macro_rules! keys {
         impl Keys for $type {
             const LAST: u64 = $last;
             const SIGNS: u64 = (u64::MAX / (u64::MAX >> (64 - <$int>::BITS))) << (<$int>::BITS - 1);
+
+            #[inline(always)]
+            fn sorts_flaws<S: Simd>() -> bool {
+                S::u8s::LEN >= $bytes
+            }
 
             #[inline(always)]
             fn toggle<S: Simd>(values: S::u8s) -> S::u8s {

@@ -230,7 +230,9 @@ fn sort_run<K: Keys, S: Simd, const N: usize>(
     each_row!(i < N, {
         if let Some(row) = run.get(i) {
             let values = vector_at(simd, row, column);
-            peak.see(values);
+            if !K::sorts_flaws::<S>() {
+                peak.see(values);
+            }
             rows[i] = K::toggle::<S>(values);
         }
     });
@@ -243,6 +245,10 @@ fn sort_run<K: Keys, S: Simd, const N: usize>(
     }
     let keys = &mut keys[..N];
     each_row!(i < N, { keys[i] = rows[i] });
+    if K::sorts_flaws::<S>() {
+        peak.see(K::toggle::<S>(keys[0]));
+        peak.see(K::toggle::<S>(keys[run.len() - 1]));
+    }
 }
 
 /// Leaves the middle one or two of up to `N` rows in their places among `keys`.

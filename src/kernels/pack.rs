@@ -61,6 +61,12 @@ impl Rows {
         &self.bytes[self.start + row * self.stride..][..self.len]
     }
 
+    /// The memory of some rows, with the gaps between them.
+    #[inline(always)]
+    pub fn span(&self, rows: std::ops::Range<usize>) -> &[u8] {
+        &self.bytes[self.start + rows.start * self.stride..self.start + rows.end * self.stride]
+    }
+
     #[inline(always)]
     pub fn row_mut(&mut self, row: usize) -> &mut [u8] {
         &mut self.bytes[self.start + row * self.stride..][..self.len]

@@ -20,7 +20,7 @@ use fearless_simd::prelude::*;
 use super::distance::{has_32_registers, one_distance, sum_lanes};
 use super::float::{Float, Vector, load};
 use super::pack::{Packed, RUN};
-use super::prefetch::Prefetcher;
+use super::prefetch::{LINE, Prefetcher, fetch_now};
 
 const TRUSTED: f64 = 1.0 / 3.0;
 
@@ -81,7 +81,15 @@ fn add_blocks<T: Float, S: Simd, const INTEGERS: bool, const R: usize>(
         let first = right.start.max(band);
         for j in (first..right.end).step_by(C) {
             let columns = j..right.end.min(j + C);
+            // Many rows outgrow the L2 cache, so the next columns' are fetched meanwhile.
+            let next = columns.end..right.end.min(columns.end + C);
+            let next = if right.end > 2 * BAND { tile.packed.rows.span(next) } else { &[] };
+            let mut next = next.chunks((next.len() / (BAND / R)).next_multiple_of(LINE).max(LINE));
             for i in (band..left.end.min(band + BAND).min(columns.end - 1)).step_by(R) {
+                fetch_now(next.next().unwrap_or_default());
+                for cells in patch.distances.iter().skip(i - left.start).take(R) {
+                    fetch_now(bytemuck::cast_slice(&cells[j - right.start..][..1]));
+                }
                 let sums = block::<T, S, INTEGERS, R>(simd, tile.packed, i, j, ahead);
                 for (a, sums) in (i..left.end.min(i + R)).zip(sums.as_chunks::<C>().0) {
                     flush::<T, S, INTEGERS>(simd, tile, patch, a, &columns, sums);

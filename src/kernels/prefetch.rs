@@ -56,6 +56,12 @@ impl<'a> Prefetcher<'a> {
     }
 }
 
+/// Asks for all of a short piece at once.
+#[inline(always)]
+pub(crate) fn fetch_now(piece: &[u8]) {
+    piece.iter().step_by(LINE).for_each(|byte| fetch(byte));
+}
+
 #[inline(always)]
 #[allow(unsafe_code, unused_variables)]
 fn fetch(address: *const u8) {

@@ -67,11 +67,10 @@ impl Rule for Bulyan {
         let (selected, scores) = if let BulyanSelection::OneShot = self.selection {
             krum::best(cohort, f, n - 2 * f)?
         } else {
-            let distances = cohort.squared_distances()?;
-            let scores = krum::scores(cohort, &distances, f)?;
             let by_score = matches!(self.selection, BulyanSelection::Iterative);
-            let tie_breaks = if by_score { &scores } else { &vec![0.0; n] };
-            (pick_repeatedly(cohort, &distances, tie_breaks, f)?, Some(scores))
+            let (picked, scores) =
+                pick_repeatedly(cohort, &cohort.squared_distances()?, by_score, f)?;
+            (picked, Some(scores))
         };
         let recipe = match self.last {
             BulyanFinal::NearestMedian => cohort.mean_around_median(&selected, n - 4 * f)?,
@@ -88,12 +87,13 @@ const FEW_NEIGHBOURS: usize = 32;
 const CANDIDATES_A_JOB: usize = 1024;
 
 /// Repeated Krum with removal, in `O(n^2 log n)`: each pick takes one term off every other score.
+/// It also returns the first scores, which break ties if `by_score`.
 fn pick_repeatedly(
     cohort: &Cohort,
     distances: &Square,
-    tie_breaks: &[f64],
+    by_score: bool,
     f: usize,
-) -> Result<Vec<usize>> {
+) -> Result<(Vec<usize>, Vec<f64>)> {
     let n = distances.n;
     ensure_headroom(n * n * size_of::<u16>())?;
     let mut left = vec![true; n];
@@ -102,6 +102,8 @@ fn pick_repeatedly(
         candidate.rescore(&left, n - f - 2);
         Ok(candidate)
     })?;
+    let scores: Vec<f64> = candidates.iter().map(|candidate| candidate.score).collect();
+    let tie_breaks = if by_score { &scores } else { &vec![0.0; n] };
     let best_of = |part: &[Candidate]| {
         let key =
             |each: &Candidate| (each.score.to_bits(), tie_breaks[each.row].to_bits(), each.row);
@@ -114,7 +116,7 @@ fn pick_repeatedly(
         let (.., pick) = best;
         picked.push(pick);
         if picked.len() == n - 2 * f {
-            return Ok(picked);
+            return Ok((picked, scores));
         }
         place_of[candidates[candidates.len() - 1].row] = place_of[pick];
         candidates.swap_remove(place_of[pick]);

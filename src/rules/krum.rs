@@ -91,7 +91,7 @@ pub(super) fn best(
 }
 
 /// Each row's sum of squared distances to its `n - f - 2` nearest others.
-pub(super) fn scores(cohort: &Cohort, distances: &Square, f: usize) -> Result<Vec<f64>> {
+fn scores(cohort: &Cohort, distances: &Square, f: usize) -> Result<Vec<f64>> {
     // One more than the neighbours: a row's zero distance to itself is among its lowest.
     let count = distances.n - f - 1;
     distances.map_rows(&cohort.runtime, &|_, row| sum_of_lowest(row.into(), count))
