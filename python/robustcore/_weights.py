@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from robustcore._outcomes import quote
+from robustcore._text import quote
 
 K = TypeVar("K")
 #: One weight a client in the clients' order, or a mapping from client id to weight.

@@ -17,7 +17,8 @@ from typing import Any, NoReturn
 from robustcore import optimizers, rules
 from robustcore._coordinator import Coordinator
 from robustcore._extras import needs_extra
-from robustcore._outcomes import Rejection, quote
+from robustcore._outcomes import Rejection
+from robustcore._text import quote
 
 with needs_extra("nvflare"):
     from nvflare.apis.dxo import from_shareable

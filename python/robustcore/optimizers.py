@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from robustcore._outcomes import quote
+from robustcore._text import quote
 
 __all__ = ["SGD", "Adagrad", "Adam", "Optimizer", "Yogi"]
 

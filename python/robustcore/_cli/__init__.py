@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from robustcore import __version__
 from robustcore._cli import aggregate, check, demo, evaluate, history
-from robustcore._outcomes import printable
+from robustcore._text import printable
 
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 

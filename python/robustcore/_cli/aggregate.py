@@ -17,7 +17,8 @@ import robustcore as rc
 from robustcore._cli.messages import name_rejected, tell
 from robustcore._cli.options import add_reading_options
 from robustcore._cli.stages import convert, list_stages, parse_rule, parse_step
-from robustcore._outcomes import describe_rejections, printable
+from robustcore._outcomes import describe_rejections
+from robustcore._text import printable
 from robustcore._weights import Weights
 
 _DESCRIPTION = """\

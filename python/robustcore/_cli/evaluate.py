@@ -16,7 +16,8 @@ from robustcore._cli import stages
 from robustcore._cli.messages import name_rejected
 from robustcore._cli.options import add_reading_options
 from robustcore._extras import needs_extra
-from robustcore._outcomes import Rejection, printable
+from robustcore._outcomes import Rejection
+from robustcore._text import printable
 
 if TYPE_CHECKING:
     from robustcore.evaluation import Breakdown, Evaluation
@@ -65,7 +66,7 @@ def add_parser(subparsers: Any) -> None:
         action="append",
         metavar="[STEP+]RULE",
         help="a rule to try, after any steps; repeat it for more (default: the mean, the six "
-        "classic rules and nnm+trimmed-mean)",
+        "classic rules, nnm+trimmed-mean and tempered-mean)",
     )
     add("--attack", action="append", help="an attack; repeat it for more (default: each kind)")
     add(

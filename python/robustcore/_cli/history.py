@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 import robustcore as rc
-from robustcore._outcomes import as_json
+from robustcore._text import as_json
 
 _DESCRIPTION = """\
 Show what each client did in each finished round of a Coordinator's run, even while it goes on.

@@ -3,7 +3,8 @@
 import sys
 from typing import Any
 
-from robustcore._outcomes import Rejection, printable
+from robustcore._outcomes import Rejection
+from robustcore._text import printable
 
 
 def tell(message: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, Field, fields
 from typing import Any, TypeVar, get_args, get_type_hints
 
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._weights import Weights
 from robustcore.rules import RULES, STEPS, Rule, Step
 

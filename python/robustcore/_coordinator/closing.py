@@ -13,7 +13,8 @@ from robustcore._coordinator.layout import Absent, Layout, Packing, Vector
 from robustcore._coordinator.model import Model
 from robustcore._coordinator.reading import Upload, read_update
 from robustcore._coordinator.waiting import OpenRound
-from robustcore._outcomes import Rejection, Result, TooManyFaultsError, quote
+from robustcore._outcomes import Rejection, Result, TooManyFaultsError
+from robustcore._text import quote
 from robustcore._updates import Batch, dtypes
 from robustcore._updates.constants import why_no_constant
 from robustcore._updates.votes import sent_by_most
@@ -114,7 +115,7 @@ def _check_no_payload(batch: Batch, layout: Layout) -> None:
 
 
 def _check_majority_is_honest(batch: Batch, f: int) -> None:
-    """``2f < n``, for a rule that takes no ``f``. Invalid updates lower ``f`` as usual."""
+    """``2f < n``, in words for a caller who named no rule. Invalid updates lower ``f``."""
     n = len(batch.ids) - len(batch.rejected)
     invalid = sum(why.kind != "missing" for why in batch.rejected.values())
     if len(batch.ids) <= 2 * f or n <= 2 * (f - invalid if invalid <= f else f):

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from robustcore import optimizers, rules
 from robustcore._coordinator.layout import Layout
 from robustcore._coordinator.settings import Settings
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._updates import dtypes, frameworks
 from robustcore._updates.schema import Branch, Entry, Node, Path
 from robustcore.rules._base import Stage

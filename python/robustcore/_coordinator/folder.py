@@ -26,10 +26,11 @@ from robustcore._coordinator.layout import Layout, Vector
 from robustcore._coordinator.model import Model
 from robustcore._coordinator.reading import Upload
 from robustcore._coordinator.settings import Settings
-from robustcore._coordinator.stepping import Track
 from robustcore._coordinator.waiting import OpenRound
 from robustcore._core import StoredFile
-from robustcore._outcomes import Rejection, quote
+from robustcore._outcomes import Rejection
+from robustcore._stepping import Track
+from robustcore._text import quote
 from robustcore.rules import Rule
 
 _TEXT_CHARACTERS_KEPT = 1000

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robustcore._extras import needs_extra
-from robustcore._outcomes import Result, as_text, printable
+from robustcore._outcomes import Result
+from robustcore._text import as_text, printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._updates import Batch, Statistics, constants, dtypes, values
 from robustcore._updates.dtypes import Dtype
 from robustcore._updates.frameworks import to_numpy, to_torch
@@ -119,7 +119,7 @@ class Layout:
             Entry(
                 (index,),
                 (size,),
-                working_dtype(group.dtype),
+                dtypes.working(group.dtype),
                 rows=[row and row[index] for row in rows],
                 role=group.role,
             )
@@ -147,10 +147,6 @@ class Layout:
             return array if entry.dtype == dtypes.OBJECT else entry.framework(array)
 
         return rebuild(self.schema, (leaf(*each) for each in enumerate(self.entries)))
-
-
-def working_dtype(dtype: Dtype) -> Dtype:
-    return dtypes.FLOAT32 if dtypes.is_float(dtype) and dtype.itemsize == 2 else dtype
 
 
 def _settle(entry: Entry) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from robustcore._coordinator.layout import Layout, Packing, Vector
 from robustcore._coordinator.settings import Settings
-from robustcore._coordinator.stepping import StepError, Track
+from robustcore._stepping import StepError, Track
 from robustcore._updates import dtypes, values
 
 

@@ -9,7 +9,7 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 
 from robustcore._figures import literal_text, new_figure
-from robustcore._outcomes import printable, quote
+from robustcore._text import printable, quote
 
 _TITLES = {
     "norm": "Norm of the update, over the round's median",

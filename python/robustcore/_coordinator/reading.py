@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from robustcore._coordinator.layout import Absent, Group, Layout, Vector, working_dtype
+from robustcore._coordinator.layout import Absent, Group, Layout, Vector
 from robustcore._outcomes import Rejection
 from robustcore._updates import Batch, dtypes, values
 from robustcore._updates.batch import CHANGED, MISSING, unusable_value
@@ -117,7 +117,7 @@ def _pack(layout: Layout, sent: dict[int, Entry], is_change: bool) -> Upload:
 def _vector(group: Group, size: int, parts: list[tuple[Entry, Any, slice]]) -> Vector:
     # Rounding float32 updates to a 16-bit model's dtype would lose the small steps in them.
     is_native = all(dtypes.canonical(array.dtype) == group.dtype for _, array, _ in parts)
-    vector = np.empty(size, group.dtype if is_native else working_dtype(group.dtype))
+    vector = np.empty(size, group.dtype if is_native else dtypes.working(group.dtype))
     for entry, array, columns in parts:
         if not is_native:
             if not dtypes.is_float(group.dtype):

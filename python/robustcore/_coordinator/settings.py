@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
-from robustcore._coordinator.stepping import check_optimizer
-from robustcore._outcomes import quote
+from robustcore._stepping import check_optimizer
+from robustcore._text import quote
 from robustcore.optimizers import Optimizer
 from robustcore.rules import Rule, Step, TemperedMean
 from robustcore.rules._chain import Chain

@@ -14,7 +14,7 @@ from robustcore._files.base import (
     Upload,
     check_limit,
 )
-from robustcore._outcomes import quote
+from robustcore._text import quote
 
 SIGNATURE = b"PK\x03\x04"
 # Before each member: the signature, fields that the directory repeats, and two lengths to skip.

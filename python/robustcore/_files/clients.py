@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 from robustcore._files import folders
 from robustcore._files.base import BadFileError, blame_file
-from robustcore._outcomes import Rejection, quote
+from robustcore._outcomes import Rejection
+from robustcore._text import quote
 
 StrPath: TypeAlias = str | os.PathLike[str]
 #: A path a client, or a mapping from client id to a path or, for a silent client, ``None``.

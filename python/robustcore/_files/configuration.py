@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from robustcore._files.base import Configuration, Contents, Settings, Upload
-from robustcore._outcomes import Rejection, TooManyFaultsError, quote
+from robustcore._outcomes import Rejection, TooManyFaultsError
+from robustcore._text import quote
 
 MODEL, ADAPTER, GENERATION = "config.json", "adapter_config.json", "generation_config.json"
 

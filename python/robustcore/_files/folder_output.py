@@ -14,7 +14,7 @@ from robustcore._files.configuration import ADAPTER, MODEL, Vote
 from robustcore._files.folders import PRETRAINED
 from robustcore._files.formats import FORMATS, Format
 from robustcore._files.output import Output, drafting
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._updates import Batch
 
 SHARD_BYTES = 5 * 10**9

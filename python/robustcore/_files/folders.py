@@ -21,7 +21,7 @@ from robustcore._files.base import (
     blame_file,
     check_limit,
 )
-from robustcore._outcomes import quote
+from robustcore._text import quote
 
 _MAX_FILES = 10_000
 # Following a path takes about as long as parsing this many bytes of description.

@@ -16,7 +16,7 @@ from robustcore._core import FileChanged, StoredFile
 from robustcore._files import archive
 from robustcore._files.base import BadFileError, Contents, Upload
 from robustcore._files.leaves import Packed, is_row_major, row_major_chunks, stored_array
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._updates.stored import Unread
 
 # NumPy's own headers end by here, up to a dozen axes.

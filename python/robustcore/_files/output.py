@@ -13,7 +13,7 @@ from robustcore._files.base import BadFileError
 from robustcore._files.configuration import Vote
 from robustcore._files.formats import Format, format_of
 from robustcore._files.nests import map_leaves
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._updates import BFLOAT16, Batch, dtypes
 from robustcore._updates.frameworks import read_array
 from robustcore._updates.schema import Branch, Entry

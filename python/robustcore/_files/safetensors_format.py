@@ -22,7 +22,7 @@ from robustcore._files.base import (
     check_limit,
 )
 from robustcore._npy import check_shape
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._updates import BFLOAT16, dtypes
 from robustcore._updates.stored import Stored
 

@@ -15,7 +15,7 @@ from robustcore._files.base import (
 )
 from robustcore._files.pickles import Placeholder, unpickle
 from robustcore._npy import check_shape
-from robustcore._outcomes import quote, subscripts
+from robustcore._text import quote, subscripts
 from robustcore._updates import BFLOAT16, dtypes
 from robustcore._updates.schema import MAX_DEPTH, Path, with_metadata
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from robustcore._outcomes import Rejection, quote
+from robustcore._outcomes import Rejection
+from robustcore._text import quote
 from robustcore._updates import dtypes, values
 from robustcore._updates.frameworks import is_lazy
 from robustcore._updates.schema import Entry

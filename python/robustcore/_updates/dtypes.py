@@ -133,3 +133,8 @@ def cast(array: NDArray[Any], dtype: Dtype) -> NDArray[Any]:
         np.isnan(array).reshape(-1), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     )
     return rounded.astype(np.uint16).reshape(array.shape).view(BFLOAT16)
+
+
+def working(dtype: Dtype) -> Dtype:
+    """What values of this dtype are added up in."""
+    return FLOAT32 if is_float(dtype) and dtype.itemsize == 2 else dtype

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from robustcore._outcomes import Kind, Rejection, quote, subscripts
+from robustcore._outcomes import Kind, Rejection
+from robustcore._text import quote, subscripts
 from robustcore._updates import dtypes
 from robustcore._updates.frameworks import (
     DaskSetupError,

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._updates import dtypes
 from robustcore._updates.frameworks import to_list, to_numpy, to_tuple
 from robustcore._updates.schema import Branch, Entry, Node

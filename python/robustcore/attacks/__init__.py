@@ -7,7 +7,7 @@ its usual value in :func:`craft`, and is searched for harm in :mod:`robustcore.e
 
 from typing import Any
 
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._updates import Statistics
 from robustcore.attacks._base import Attack, ScaledAttack
 from robustcore.attacks._honest import Honest, Line, check_count

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 from numpy.typing import ArrayLike
 
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore.attacks._honest import Honest, Line, Vector, one_each
 from robustcore.rules._base import snake_case
 

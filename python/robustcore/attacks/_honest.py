@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from robustcore._aggregate import aggregate
 from robustcore._calls import squared_distances
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._updates import Flattened, Statistics
 from robustcore.rules import Mean
 

@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from robustcore._aggregate import aggregate
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore.attacks._base import Attack, ScaledAttack
 from robustcore.attacks._honest import Honest, Line, Vector, check_count, length
 from robustcore.rules import Krum

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Self, TypeAlias
 
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._weights import Weights, by_position, frozen_weights
 from robustcore.conditions._numbers import choice
 from robustcore.rules import RULES, STEPS, Mean, Rule, Step

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from typing import Any, Literal, Self, TypeAlias
 
-from robustcore._outcomes import as_json
+from robustcore._text import as_json
 from robustcore.conditions._numbers import show, to_float
 
 Relation: TypeAlias = Literal["<", "<=", "=="]

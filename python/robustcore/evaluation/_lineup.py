@@ -8,7 +8,7 @@ from numbers import Number
 from typing import Any, TypeAlias, TypeVar
 
 from robustcore import attacks, rules
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore.attacks import Attack
 from robustcore.evaluation._sides import Attackers, Defence
 from robustcore.rules import Rule, Step
@@ -61,6 +61,7 @@ def usual_rules(f: int) -> list[Candidate]:
         rules.Bulyan(f),
         rules.GeometricMedian(),
         [rules.NNM(f), rules.TrimmedMean(f)],
+        rules.TemperedMean(f),
     ]
 
 

@@ -15,8 +15,9 @@ import numpy as np
 
 from robustcore._coordinator import Coordinator
 from robustcore._coordinator.settings import Sends, Settings
-from robustcore._coordinator.stepping import StepError
-from robustcore._outcomes import TooManyFaultsError, quote
+from robustcore._outcomes import TooManyFaultsError
+from robustcore._stepping import StepError
+from robustcore._text import quote
 from robustcore._updates import Statistics
 from robustcore._weights import cap_weights
 from robustcore.attacks import Attack, Honest

@@ -14,7 +14,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from robustcore._figures import literal_text, new_figure
-from robustcore._outcomes import printable
+from robustcore._text import printable
 from robustcore.evaluation._findings import ByAttack, ByCount, ByRun
 from robustcore.evaluation._lineup import NO_ATTACK
 from robustcore.evaluation._wording import UNIT, error_text, heading, tuning

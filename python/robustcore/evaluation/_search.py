@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore.attacks._base import Attack, ScaledAttack, hostile_rows, line_of
 from robustcore.attacks._honest import Honest, Vector, length, one_each
 from robustcore.evaluation._defence import Outcome, RoundDefence

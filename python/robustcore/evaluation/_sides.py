@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._weights import read_count
 from robustcore.attacks import Attack
 from robustcore.optimizers import Optimizer

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from robustcore._outcomes import printable
+from robustcore._text import printable
 from robustcore.evaluation._defence import Outcome
 from robustcore.evaluation._findings import ByAttack, ByCount, ByRun
 from robustcore.evaluation._wording import UNIT, error_text, heading, tuning

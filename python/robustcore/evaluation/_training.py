@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any, TypeAlias
 
 from robustcore._coordinator.settings import Sends
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._updates import Statistics
 from robustcore._weights import read_count
 from robustcore.attacks._honest import check_count

@@ -3,7 +3,7 @@
 import math
 import textwrap
 
-from robustcore._outcomes import printable
+from robustcore._text import printable
 from robustcore.evaluation._defence import Outcome
 
 UNIT = "distance from the honest mean, in honest spreads"

@@ -11,7 +11,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 
 from robustcore import _core, rules
-from robustcore._outcomes import Result, printable
+from robustcore._outcomes import Result
+from robustcore._text import printable
 from robustcore.flower import _metrics, _records
 from robustcore.flower._replies import Replies, Reply, accepted, by_node
 from robustcore.flower._rounds import AnyRule, RobustRounds, flower_trimmed_mean

@@ -12,7 +12,7 @@ from flwr.common import log
 from numpy.typing import NDArray
 
 from robustcore._calls import median
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._updates.votes import sent_by_most
 from robustcore.flower._replies import Replies, warn
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from robustcore._coordinator.stepping import Track
 from robustcore._outcomes import Result
+from robustcore._stepping import Track
 from robustcore._updates import Batch, dtypes, values
 from robustcore.optimizers import Optimizer
 

@@ -7,7 +7,8 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 from numpy.typing import NDArray
 
-from robustcore._outcomes import Rejection, quote
+from robustcore._outcomes import Rejection
+from robustcore._text import quote
 from robustcore._updates.votes import sent_by_most
 from robustcore.flower import _payloads
 

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 from flwr.common import log
 
-from robustcore._outcomes import Result, quote
+from robustcore._outcomes import Result
+from robustcore._text import quote
 from robustcore._weights import read_count
 
 

@@ -13,8 +13,9 @@ from flwr.common import log
 from robustcore import rules
 from robustcore._aggregate import result_of
 from robustcore._coordinator.history import History, Record
-from robustcore._coordinator.stepping import StepError, check_optimizer
-from robustcore._outcomes import Rejection, Result, TooManyFaultsError, quote
+from robustcore._outcomes import Rejection, Result, TooManyFaultsError
+from robustcore._stepping import StepError, check_optimizer
+from robustcore._text import quote
 from robustcore._updates import Batch, dtypes
 from robustcore._updates.roles import Statistics, check_statistics
 from robustcore._weights import cap_weights

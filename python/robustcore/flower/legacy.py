@@ -11,7 +11,7 @@ from flwr.server import ClientManager
 from flwr.server import strategy as flower
 
 from robustcore import rules
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._updates.frameworks import to_numpy
 from robustcore.flower import _metrics, _payloads
 from robustcore.flower._replies import Replies, Reply, accepted, by_node, warn, warn_rejected

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from robustcore import _core
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore.rules._base import Rule, Spec, Stage, Step
 from robustcore.rules._steps import Bucketing
 

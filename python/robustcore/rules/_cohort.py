@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from robustcore import _core
-from robustcore._outcomes import quote
+from robustcore._text import quote
 
 Numbers: TypeAlias = NDArray[np.float64]
 #: Row numbers, or one bool a row. ``None`` means all rows.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore.rules._base import Rule, WithPoints, point
 
 

@@ -1,12 +1,11 @@
-"""One step of some parameters, by an optimiser or by none. Flower's strategies use it too."""
+"""One step of some parameters, by an optimiser or by none."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from robustcore._coordinator.layout import working_dtype
-from robustcore._outcomes import quote
+from robustcore._text import quote
 from robustcore._updates import dtypes, values
 from robustcore.optimizers import Optimizer
 
@@ -32,7 +31,7 @@ class Track(NamedTuple):
 
     @classmethod
     def start(cls, sent: NDArray[Any], optimizer: Optimizer | None) -> "Track":
-        dtype = working_dtype(sent.dtype)
+        dtype = dtypes.working(sent.dtype)
         master = sent if dtype == sent.dtype else dtypes.cast(sent, dtype)
         return cls(sent, master, optimizer._first_moments(master) if optimizer else ())
 
