@@ -111,3 +111,13 @@ def test_fltrust_needs_no_f():
     assert "rests on its reference" in report.assumptions[0]
     assert "reference" in conditions.deployment("fltrust", n=20).guarantee
     assert conditions.kappa("fltrust", n=20, f=10).holds is None
+
+
+@pytest.mark.parametrize("trim", [0, 1])
+def test_fltrust_is_said_to_stay_within_its_reference_only_if_it_does(trim):
+    rule = rules.FLTrust([1.0], trim=trim)
+    stays = abs(rc.aggregate([[9.0], [10.0], [11.0]], rule).value[0]) < 2
+    assert stays == (trim == 0)
+    report = conditions.deployment(rule, n=3, f=1)
+    assert ("within its trusted reference's length" in report.guarantee) == stays
+    assert ("never further from the origin" in report.assumptions[0]) == stays

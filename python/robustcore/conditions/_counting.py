@@ -14,8 +14,9 @@ NO_PROMISE = (
 )
 _TRUSTED_REFERENCE = (
     "FLTrust needs no f. It rests on its reference: made afresh each round, on clean data that "
-    "resemble the honest clients'. The result is never further from the origin than that is."
+    "resemble the honest clients'."
 )
+_WITHIN_REFERENCE = " The result is never further from the origin than that is."
 _IN_PYTHON = "The rule is written in Python and has no theorem here: its count is its own claim."
 # The core's limits leave a window of round sizes. Probes grow by one part in this many to find it.
 _PROBE_FINENESS = 256
@@ -186,6 +187,9 @@ def count_report(defence: Defence, n: int, f: int | None) -> Report:
         if share >= limit:
             remedies.append("Even out the weights, as robustcore.cap_weights does.")
 
+    assumed = _TRUSTED_REFERENCE if is_fltrust else PER_ROUND
+    if defence.is_bounded_by_reference:
+        assumed += _WITHIN_REFERENCE
     return Report._build(
         f"Counts for {defence.label}",
         values={
@@ -198,7 +202,7 @@ def count_report(defence: Defence, n: int, f: int | None) -> Report:
         inequalities=inequalities,
         facts=facts,
         remedies=remedies,
-        assumptions=[_TRUSTED_REFERENCE if is_fltrust else PER_ROUND],
+        assumptions=[assumed],
         notes=[NO_PROMISE] if defence.built_in_name else [_IN_PYTHON, NO_PROMISE],
     )
 

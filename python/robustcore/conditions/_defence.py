@@ -7,7 +7,7 @@ from typing import Self, TypeAlias
 from robustcore._text import quote
 from robustcore._weights import Weights, by_position, frozen_weights
 from robustcore.conditions._numbers import choice
-from robustcore.rules import RULES, STEPS, Mean, Rule, Step
+from robustcore.rules import RULES, STEPS, FLTrust, Mean, Rule, Step
 from robustcore.rules._base import Stage
 from robustcore.rules._chain import Chain
 
@@ -64,6 +64,12 @@ class Defence:
     @property
     def is_weighted(self) -> bool:
         return len(set(self.weights or ())) > 1
+
+    @property
+    def is_bounded_by_reference(self) -> bool:
+        """A trim pulls FLTrust's result into the clients' range, however far off that is."""
+        rule = self.chain.rule
+        return self.built_in_name == "fltrust" and isinstance(rule, FLTrust) and not rule.trim
 
     def after(self, step: str | Step) -> Self:
         return replace(self, given=(step, *self.given))

@@ -247,7 +247,7 @@ def _guarantee(defence: Defence, theorem: Report | None, report: Report) -> str:
     said = []
     if (bound := report.values["kappa"]) is not None:
         said.append(f"The kappa bound applies to each round, on any data: kappa = {show(bound)}.")
-    if defence.built_in_name == "fltrust":
+    if defence.is_bounded_by_reference:
         said.append("FLTrust keeps each result within its trusted reference's length.")
     if theorem is not None:
         authors = "Blanchard et al." if defence.built_in_name == "krum" else "Yin et al."
