@@ -50,7 +50,7 @@ class Writer:
             "ties": layout.ties,
             "f": settings.f,
             "rule": settings.rule and self._stage(settings.rule),
-            "pre": None if settings.pre is None else list(map(self._stage, settings.pre)),
+            "pre": list(map(self._stage, settings.chain().steps)),
             "sends": settings.sends,
             "optimizer": optimizer and [type(optimizer).__name__, asdict(optimizer)],
         }
@@ -134,7 +134,7 @@ class Reader:
             )
         if rule is None and saved["rule"]:
             rule = self._stage(saved["rule"], rules.RULES)
-        pre: Any = saved["pre"] and [self._stage(step, rules.STEPS) for step in saved["pre"]]
+        pre = [self._stage(step, rules.STEPS) for step in saved["pre"] or ()]
         name, parameters = saved["optimizer"] or (None, {})
         optimizer = name and _OPTIMIZERS[name](**parameters)
         settings = Settings(saved["f"], rule, pre, saved["sends"], optimizer)

@@ -35,8 +35,9 @@ class Coordinator:
         The first global model, which is copied. It is the schema and the origin, and settles each
         entry's role.
     f : int, optional
-        How many clients may be hostile. Alone, it gives the recommended defence, and a round needs
-        ``2f < n``. Beside ``rule``, it only sets how far example counts are capped.
+        How many clients may be hostile. Alone, it gives the recommended defence,
+        ``rules.TemperedMean(f)``, and a round needs ``2f < n``. Beside ``rule``, it only sets how
+        far example counts are capped.
     rule : Rule, optional
         The rule, in place of the recommended one.
     pre : iterable of Step, optional
@@ -83,7 +84,7 @@ class Coordinator:
         statistics: Statistics = True,
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
-        settings = Settings(f, rule, pre, sends, optimizer)  # type: ignore[arg-type]
+        settings = Settings(f, rule, pre, sends, optimizer)
         layout, vectors = Layout.of(model, statistics)
         first, kept = Model.start(layout, settings, vectors), None
         if folder is not None:

@@ -19,9 +19,10 @@ Sends: TypeAlias = Literal["weights", "deltas", "gradients"]
 @dataclass(frozen=True)
 class Settings:
     f: int | None
-    #: ``None`` stands for the recommended rule, and for no steps.
+    #: ``None`` stands for the recommended rule.
     rule: Rule | None
-    pre: tuple[Step, ...] | None
+    #: Kept as a tuple. ``None`` is taken for no steps.
+    pre: Iterable[Step] | None
     sends: Sends
     optimizer: Optimizer | None
 
@@ -37,8 +38,7 @@ class Settings:
         if self.sends not in get_args(Sends):
             raise ValueError(f"sends must be one of {get_args(Sends)}, got {quote(self.sends)}")
         check_optimizer(self.optimizer)
-        steps = self.chain().steps
-        object.__setattr__(self, "pre", None if self.pre is None else steps)
+        object.__setattr__(self, "pre", self.chain().steps)
 
     @property
     def sends_changes(self) -> bool:

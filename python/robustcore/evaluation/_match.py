@@ -55,7 +55,7 @@ class Task:
         return Settings(
             self.f if defence.f is None else defence.f,
             defence.rule if isinstance(defence.rule, Rule) else None,
-            None if defence.pre is None else tuple(defence.pre),
+            defence.pre,
             self.sends,
             defence.optimizer or self.optimizer,
         )

@@ -57,8 +57,8 @@ def evaluate(
         The number of attackers, who come on top of the honest clients and are fewer.
     rules : Rule, list or dict, optional
         Rules, each alone or at the end of a list of steps. A dict gives them your own labels. By
-        default: the mean, the six classic rules that the count allows, and the trimmed mean after
-        NNM.
+        default: the mean, the six classic rules that the count allows, the trimmed mean after NNM,
+        and the tempered mean.
     attacks : Attack, list or dict, optional
         By default, one of each kind. A strength, direction or client that is left as ``None`` is
         searched, for each rule anew.
