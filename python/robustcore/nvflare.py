@@ -164,11 +164,10 @@ class RobustAggregator(ModelAggregator):  # type: ignore[misc]
             As from :meth:`Coordinator.finish`. FLARE then ends the job.
         """
         run = self._open_round()
-        replies = len(run.pending)
         result = run.finish()
         for site, why in result.rejected.items():
             self.warning(f"Rejected {quote(site)}: {why}")
-        for row in run.history.rows()[-replies:]:
+        for row in run.history._records[-1].rows():
             if row["client"] not in result.rejected:
                 known = (key for key in ("examples", "norm", "share") if row[key] is not None)
                 evidence = ", ".join(f"{key} {row[key]:.3g}" for key in known)
