@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from robustcore import __version__
 from robustcore._cli import aggregate, check, demo, evaluate, history
-from robustcore._text import printable
+from robustcore._cli.messages import tell
 
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
@@ -33,8 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
-        print(f"robustcore: error: {printable(str(error) or repr(error))}", file=sys.stderr)
+        tell(f"error: {str(error) or repr(error)}")
         return _FAILED
     except KeyboardInterrupt:
-        print("robustcore: interrupted", file=sys.stderr)
+        tell("interrupted")
         return _INTERRUPTED
