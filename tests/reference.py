@@ -206,8 +206,11 @@ def tempered_mean(x, f, weights=1.0):
         return others / (products[i, i] + 1e-4) + 1e-8
 
     twins, crowding = (np.array([of(i) for i in range(n)]) for of in (twins_of, crowding_of))
-    kept = presence * np.minimum(1, np.sort(twins)[n - f - 1] / twins) ** 2
-    kept *= np.minimum(1, 1.3 * np.sort(crowding)[n // 2] / crowding) ** 2
+    kept, usual = presence, 1.3 * np.sort(crowding[presence > 0])[(presence > 0).sum() // 2]
+    for ratios in np.sort(twins)[n - f - 1] / twins, usual / crowding:
+        losses = kept * (1 - np.minimum(1, ratios) ** 2)
+        left = min(1.5 * f, n - 2 * f - 1) - (1 - kept).sum()
+        kept = kept - losses * (1 if losses.sum() <= left else max(left, 0) / (losses.sum() or 1))
     return Outcome(centre + np.average(shortened, 0, kept * weights), None, 1 - kept * factors)
 
 

@@ -5,6 +5,7 @@
 //! shorten every offset to the radius, and fade out those far beyond it
 //! discount a row with more twins than all but f have: rows that the others cannot tell from it
 //! discount a row along whose offset the others vary more than they do for most rows
+//! scale those discounts down to a budget
 //! ```
 //!
 //! Filters that drop whole clients lose the rare data that those hold, and attackers who sit near
@@ -32,6 +33,9 @@ const WITNESSES: usize = 32;
 
 /// Crowding up to this many times the median row's costs nothing.
 const USUAL_CROWDING: f64 = 1.3;
+
+/// Discounts stop once so many rows' worth of weight is gone, for each fault.
+const LOSSES_A_FAULT: f64 = 1.5;
 
 /// Products below this, in squared radii, are lost in the errors of the distances.
 const RESOLUTION: f64 = 1e-4;
@@ -62,17 +66,9 @@ impl Rule for TemperedMean {
         let core = lowest(&sums, n - f);
         let offsets = Offsets::new(runtime, distances, &core)?;
 
-        let (twins, crowding) = (offsets.twins(runtime, &core, f)?, offsets.crowding(runtime)?);
-        let usual_twins = twins[lowest(&twins, n)[n - f - 1]];
-        let usual_crowding = USUAL_CROWDING * crowding[lowest(&crowding, n)[n / 2]];
-        let discount = |own: f64, usual: f64| if own > usual { (usual / own).powi(2) } else { 1.0 };
-        let kept = |row: usize| {
-            offsets.presence[row]
-                * discount(twins[row], usual_twins)
-                * discount(crowding[row], usual_crowding)
-        };
+        let kept = offsets.kept(runtime, &core, f)?;
 
-        let mut shares: Vec<f64> = (0..n).map(|row| weights[row] * kept(row)).collect();
+        let mut shares: Vec<f64> = (0..n).map(|row| weights[row] * kept[row]).collect();
         if shares.iter().all(|&share| share == 0.0) {
             return Err(Error::too_many_faults(
                 "none of the clients that were kept has any weight",
@@ -85,7 +81,7 @@ impl Rule for TemperedMean {
             *share *= factor;
         }
         core.iter().for_each(|&row| shares[row] += given_up / core.len() as f64);
-        let scores = (0..n).map(|row| 1.0 - kept(row) * offsets.factors[row]).collect();
+        let scores = (0..n).map(|row| 1.0 - kept[row] * offsets.factors[row]).collect();
         Ok(Decision { scores: Some(scores), ..cohort.mean_by(&shares)?.into() })
     }
 }
@@ -133,6 +129,26 @@ impl Offsets {
             pairs.for_each(|(cell, other)| *cell += overall - (means[row] + other));
         })?;
         Ok(Self { factors, presence, products: matrix })
+    }
+
+    /// The share of its weight that each row keeps.
+    fn kept(&self, runtime: &Runtime, core: &[usize], f: usize) -> Result<Vec<f64>> {
+        let (n, mut kept) = (self.products.n, self.presence.clone());
+        let (twins, crowding) = (self.twins(runtime, core, f)?, self.crowding(runtime)?);
+        let usual_twins = twins[lowest(&twins, n)[n - f - 1]];
+        let mut present = lowest(&crowding, n);
+        present.retain(|&row| self.presence[row] > 0.0);
+        let usual_crowding = USUAL_CROWDING * crowding[present[present.len() / 2]];
+        // Attackers can make honest rows look suspect, and must not gain a majority by it.
+        let budget = (LOSSES_A_FAULT * f as f64).min((n - 2 * f - 1) as f64);
+        for (levels, usual) in [(twins, usual_twins), (crowding, usual_crowding)] {
+            let loss = |(kept, level): (&f64, f64)| kept * (1.0 - (usual / level).min(1.0).powi(2));
+            let losses: Vec<f64> = kept.iter().zip(levels).map(loss).collect();
+            let left = budget - kept.iter().map(|kept| 1.0 - kept).sum::<f64>();
+            let part = (left / losses.iter().sum::<f64>().max(f64::MIN_POSITIVE)).clamp(0.0, 1.0);
+            kept.iter_mut().zip(losses).for_each(|(kept, loss)| *kept -= part * loss);
+        }
+        Ok(kept)
     }
 
     /// How many rows, itself included, each is hard to tell from. Two are compared by their

@@ -71,3 +71,25 @@ def test_the_result_stays_within_the_documented_reach(seed, n, power, scatter):
     (value,) = rc.aggregate(x, rules.TemperedMean(f), weights=weights).value
     reach = 3.3 * np.ptp(honest) * np.sqrt((n - f) / (n - 2 * f))
     assert honest.min() - reach <= value <= honest.max() + reach
+
+
+def two_clusters_and_loners(size, loners):
+    axes = np.eye(30)
+    clusters = [sign * axes[0] + 0.3 * axes[at : at + size] for sign, at in ((1, 1), (-1, 9))]
+    return np.vstack([*clusters, axes[17 : 17 + loners]])
+
+
+def test_far_attackers_do_not_decide_which_honest_clients_count():
+    x = np.vstack([two_clusters_and_loners(4, 8), np.full((4, 30), 1e30)])
+    assert_allclose(shares(x, 4)[:16], 1 / 16)
+
+
+@pytest.mark.parametrize(("size", "loners", "f"), [(2, 1, 4), (2, 2, 4), (4, 4, 8), (4, 5, 6)])
+def test_attackers_who_make_honest_clusters_look_crowded_gain_no_majority(size, loners, f):
+    assert shares(two_clusters_and_loners(size, loners + f), f)[-f:].sum() < 0.5
+
+
+def test_a_large_honest_group_loses_no_more_than_the_budget():
+    axes = np.eye(20)
+    x = np.vstack([axes[0] + axes[1:9], 1.4 * axes[9:]])
+    assert shares(x, 1)[:8].sum() > (8 - 1.6) / (19 - 1.6)
