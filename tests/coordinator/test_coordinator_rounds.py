@@ -66,9 +66,20 @@ def test_most_updates_are_measured_before_the_round_closes(monkeypatch):
     run = rc.Coordinator(model, rule=rules.Krum(3))
     for client, update in updates.items():
         run.add(client, update)
-    assert not Table().is_due(50 - sum(panels))
+    assert not Table().is_due(50 - sum(panels), expected=0)
     run.finish()
     assert sum(panels) == 50
+
+
+def test_a_round_as_large_as_the_last_leaves_one_update_to_measure(monkeypatch):
+    model, updates = federation(60, 1500)
+    run = rc.Coordinator(model, f=5)
+    round_of(run, updates)
+    panels, measure = [], rc._core.measure_panel
+    monkeypatch.setattr(rc._core, "measure_panel", lambda *a: panels.append(a[2]) or measure(*a))
+    result = round_of(run, updates)
+    assert (sum(panels), panels[-1]) == (60, 1)
+    assert_close(result.value, rc.aggregate(updates, result.rule).value)
 
 
 def test_f_alone_caps_the_counts_and_needs_an_honest_majority():

@@ -110,3 +110,20 @@ def test_a_large_entry_that_all_clients_share_changes_nothing(shared):
         x = np.random.default_rng(seed).standard_normal((20, 1000), np.float32) / 100
         value = rc.geometric_median([{"w": row, "mask": np.float32([shared])} for row in x])
         assert_allclose(value["w"], rc.geometric_median(x), atol=1e-7)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_clump_along_a_line_is_crossed_in_a_few_reads(weighted):
+    # So many clients that reading is cheaper than their matrix.
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((400, 3000), np.float32)
+    x[:99] = x[99:].mean(axis=0) + np.linspace(0.12, 0.13, 99)[:, None]
+    weights = rng.uniform(0.5, 2, 400) if weighted else np.ones(400)
+    result = rc.aggregate(x, rules.GeometricMedian(weights))
+    assert result.converged
+    assert result.iterations <= 7
+
+    def objective(point):
+        return weights @ np.linalg.norm(x - point.astype(np.float64), axis=1)
+
+    assert objective(result.value) <= min(map(objective, x[:99])) * (1 + 1e-9)

@@ -25,3 +25,14 @@ def test_float64_whose_distances_underflow_or_overflow(scale, far):
     updates = np.random.default_rng(0).standard_normal((160, 4096)) * scale
     updates[:30] = far
     assert_array_equal(rc.krum(updates, f=39), rc.aggregate(updates, rules.Krum(39)).value)
+
+
+@pytest.mark.parametrize("rivals", [5, 30, 100, 160])
+def test_rivals_that_the_screen_cannot_tell_apart(rivals):
+    rng = np.random.default_rng(rivals)
+    x = rng.standard_normal((300, 4500), np.float32)
+    close = rng.permutation(300)[:rivals]
+    x[close] = 0.3 * x[0] + 2e-3 * x[close]
+    scores = rc.krum_scores(x, 60)
+    (pick,) = np.flatnonzero((x == rc.krum(x, 60)).all(axis=1))
+    assert scores[pick] <= scores.min() * (1 + 2e-7)

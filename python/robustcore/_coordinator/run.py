@@ -231,7 +231,7 @@ class Coordinator:
                 record = Record.of(waiting.number, result, examples)
 
                 def adopt() -> None:
-                    self._waiting = OpenRound(waiting.number + 1, model)
+                    self._waiting = waiting.next_round(model)
                     self.history._records.append(record)
 
                 if folder:

@@ -1,5 +1,7 @@
 """The open round's uploads, which are measured against each other while others are awaited."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,11 +23,17 @@ class _Alike:
 
 
 class OpenRound:
-    def __init__(self, number: int, model: Model) -> None:
+    def __init__(self, number: int, model: Model, expected: int = 0) -> None:
         self.number, self.model = number, model
+        #: A guess at how many usable uploads will come. It affects only when they are measured.
+        self._expected = expected
         #: By client, in the order of arrival.
         self.uploads: dict[Any, Upload] = {}
         self._alike: dict[Absent, _Alike] = {}
+
+    def next_round(self, model: Model) -> OpenRound:
+        usable = sum(upload.rejection is None for upload in self.uploads.values())
+        return OpenRound(self.number + 1, model, usable)
 
     def put(self, client: Any, upload: Upload) -> None:
         if (earlier := self.uploads.pop(client, None)) and earlier.vectors:
@@ -45,7 +53,9 @@ class OpenRound:
 
     def measure_if_due(self, absent: Absent) -> None:
         alike = self._alike.get(absent)
-        if not (alike and alike.table and alike.table.is_due(len(alike.unmeasured))):
+        if not (
+            alike and alike.table and alike.table.is_due(len(alike.unmeasured), self._expected)
+        ):
             return
         packing = self.model.layout.packing(absent)
         origin = self.model.origin(packing)

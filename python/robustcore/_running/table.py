@@ -13,6 +13,8 @@ from robustcore.rules._chain import Chain
 # A panel reads every earlier update, so small ones add up; and the last is measured while the
 # caller waits, so large ones delay the result.
 _LEAST_PANEL, _LARGEST_PANEL, _PANELS = 16, 32, 10
+# Fewer updates than this take hardly longer to measure than one does.
+_FEW = 6
 
 
 class Table:
@@ -30,10 +32,15 @@ class Table:
         measures = any(stage._profile.measures for stage in chain.stages)
         return measures and columns >= _core.MIN_GRAM_COLUMNS
 
-    def is_due(self, pending: int) -> bool:
-        """Whether so many unmeasured updates make a panel."""
+    def is_due(self, pending: int, expected: int) -> bool:
+        """Whether so many unmeasured updates make a panel, in a round that may have ``expected``."""
         known = len(self._places)
+        awaited = expected - known - pending
         panel = min(max(_LEAST_PANEL, known // _PANELS), _LARGEST_PANEL)
+        if awaited == 1:  # Leave only the last for the caller to wait on.
+            panel = _FEW
+        elif awaited > 2 * panel:
+            panel *= 2
         return pending >= panel and known + pending <= _core.MAX_GEOMETRY_ROWS
 
     def forget(self, key: Hashable) -> None:
