@@ -20,7 +20,7 @@ use crate::rows::Layer;
 use crate::runtime::Runtime;
 
 /// With fewer rows, differences keep up with memory, and packing would only add work.
-const MIN_PACKED_ROWS: usize = 13;
+const MIN_PACKED_ROWS: usize = 16;
 
 /// With fewer values in all pairs, finding a centre and packing cost more than they save.
 const MIN_PACKED_WORK: usize = 100_000;
@@ -32,7 +32,7 @@ const MIN_SCREENED_COLUMNS: usize = 4096;
 /// Shorter rows are read again and again for less than the work on their matrix.
 pub(crate) const MIN_GRAM_COLUMNS: usize = 1024;
 /// The products of so many more rows take about as long as a pass to two points.
-const GRAM_ROWS_A_PASS: usize = 40;
+const GRAM_ROWS_A_PASS: usize = 32;
 
 /// Where rules get their measurements: layers in memory, or blocks of columns held elsewhere.
 pub trait Source: Sync {
