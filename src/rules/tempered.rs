@@ -65,7 +65,6 @@ impl Rule for TemperedMean {
         let sums = distances.map_rows(runtime, &|_, row| quick_sum_of_lowest(row.into(), n - f))?;
         let core = lowest(&sums, n - f);
         let offsets = Offsets::new(runtime, distances, &core)?;
-
         let kept = offsets.kept(runtime, &core, f)?;
 
         let mut shares: Vec<f64> = (0..n).map(|row| weights[row] * kept[row]).collect();

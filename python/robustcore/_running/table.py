@@ -33,7 +33,7 @@ class Table:
         return measures and columns >= _core.MIN_GRAM_COLUMNS
 
     def is_due(self, pending: int, expected: int) -> bool:
-        """Whether so many unmeasured updates make a panel, in a round that may have ``expected``."""
+        """Whether so many unmeasured updates make a panel, in a round of about ``expected``."""
         known = len(self._places)
         awaited = expected - known - pending
         panel = min(max(_LEAST_PANEL, known // _PANELS), _LARGEST_PANEL)
