@@ -218,6 +218,14 @@ fn merge_runs<K: Keys, S: Simd, const N: usize>(rows: &mut [S::u8s; N], run: usi
     level::<K, S, N>(rows, 1, connects(1));
 }
 
+/// Merges runs until one holds all the rows.
+#[inline(always)]
+fn sort_rows<K: Keys, S: Simd, const N: usize>(rows: &mut [S::u8s; N]) {
+    each_row!(power < N.next_power_of_two().ilog2() as usize, {
+        merge_runs::<K, S, N>(rows, 1 << power);
+    });
+}
+
 #[inline(always)]
 fn sort_run<K: Keys, S: Simd, const N: usize>(
     simd: S,
@@ -236,13 +244,7 @@ fn sort_run<K: Keys, S: Simd, const N: usize>(
             rows[i] = K::toggle::<S>(values);
         }
     });
-    merge_runs::<K, S, N>(&mut rows, 1);
-    merge_runs::<K, S, N>(&mut rows, 2);
-    merge_runs::<K, S, N>(&mut rows, 4);
-    merge_runs::<K, S, N>(&mut rows, 8);
-    if N > RUN {
-        merge_runs::<K, S, N>(&mut rows, RUN);
-    }
+    sort_rows::<K, S, N>(&mut rows);
     let keys = &mut keys[..N];
     each_row!(i < N, { keys[i] = rows[i] });
     if K::sorts_flaws::<S>() {
@@ -275,11 +277,7 @@ fn middle_of_few<K: Keys, S: Simd, const N: usize>(
             rows[i] = K::first(simd);
         }
     });
-    merge_runs::<K, S, N>(&mut rows, 1);
-    merge_runs::<K, S, N>(&mut rows, 2);
-    merge_runs::<K, S, N>(&mut rows, 4);
-    merge_runs::<K, S, N>(&mut rows, 8);
-    merge_runs::<K, S, N>(&mut rows, 16);
+    sort_rows::<K, S, N>(&mut rows);
     keys[count / 2] = rows[N / 2];
     keys[(count - 1) / 2] = rows[N / 2 - 1];
 }

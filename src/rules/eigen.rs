@@ -2,13 +2,16 @@
 
 use nalgebra::{DMatrix, DVector};
 
-use super::square::{DISTANCE_CAP, Square, dot};
+use super::square::{DISTANCE_CAP, Square};
 use crate::error::Result;
 use crate::runtime::Runtime;
 
 /// Matrices up to this size are solved directly. Larger ones' Krylov spaces grow by this much
-/// between two looks at the residual, after two early ones.
+/// between two looks at the residual.
 const KRYLOV_STEP: usize = 24;
+
+/// Sizes at which to look before that, as a clear gap is found sooner.
+const EARLY_LOOKS: [usize; 2] = [8, 14];
 
 /// The size at which a Krylov space starts again from its best vector.
 const MAX_KRYLOV_SIZE: usize = 8 * KRYLOV_STEP;
@@ -34,18 +37,10 @@ pub(super) fn top_component(
 ) -> Result<TopComponent> {
     let (count, total) = (rows.len(), weights.iter().sum::<f64>());
     let shares = DVector::from_iterator(count, weights.iter().map(|weight| weight / total));
-    let mut gram = Square::filled(runtime, count, &|at, cells| {
-        let row = distances.row(rows[at]);
-        cells.iter_mut().zip(rows).for_each(|(cell, &other)| *cell = row[other].min(DISTANCE_CAP));
-    })?;
-    // Double centring turns squared distances into dot products about the weighted mean.
-    let means = gram.times(runtime, shares.as_slice())?;
-    let overall = dot(&means, shares.as_slice());
-    gram.change_rows(runtime, &|at, cells| {
-        let cells = cells.iter_mut().zip(&means);
-        cells.for_each(|(cell, other)| *cell = (means[at] + other - overall - *cell) / 2.0);
-    })?;
-    let (roots, scale) = (shares.map(f64::sqrt), overall.max(f64::MIN_POSITIVE));
+    // Centring turns these into dot products about the weighted mean.
+    let mut gram = distances.among(runtime, rows, |squared| squared.min(DISTANCE_CAP) / -2.0)?;
+    let scale = (-2.0 * gram.center(runtime, shares.as_slice())?).max(f64::MIN_POSITIVE);
+    let roots = shares.map(f64::sqrt);
     let project = |vector: &DVector<f64>| {
         let image = gram.times(runtime, vector.component_mul(&roots).as_slice())?;
         Ok(DVector::from_vec(image) / scale)
@@ -94,7 +89,7 @@ fn restarted_lanczos(
             }
             let rest = next.norm();
             let is_exhausted = rest <= 1e-12 * length;
-            if is_exhausted || count % KRYLOV_STEP == 0 || [8, 14].contains(&count) {
+            if is_exhausted || count % KRYLOV_STEP == 0 || EARLY_LOOKS.contains(&count) {
                 let cell = |i: usize, j: usize| match i.abs_diff(j) {
                     0 => diagonal[i],
                     1 => beside[i.min(j)],

@@ -151,11 +151,7 @@ impl Geometry {
         let Some(indices) = rows.iter().map(index).collect::<Option<Vec<_>>>() else {
             return Ok(None);
         };
-        let copy = |at: usize, cells: &mut [f64]| {
-            let row = self.distances.row(indices[at]);
-            cells.iter_mut().zip(&indices).for_each(|(cell, &other)| *cell = row[other]);
-        };
-        Square::filled(runtime, rows.len(), &copy).map(Some)
+        self.distances.among(runtime, &indices, |squared| squared).map(Some)
     }
 
     /// How each of some stored rows lies to `point`, and the point's own squared length.

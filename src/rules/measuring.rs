@@ -70,7 +70,7 @@ impl Cohort<'_> {
         let mut doubtful: Vec<usize> = (0..n).collect();
         doubtful.retain(|row| values[row * n..][..n].iter().any(|value| value.is_nan()));
         if !doubtful.is_empty() {
-            let exact = self.read(Measure::Pairwise(self.some_rows(&doubtful)?))?;
+            let exact = self.read_squared_distances(self.some_rows(&doubtful)?)?.values;
             for (&a, exact) in doubtful.iter().zip(exact.chunks(doubtful.len())) {
                 doubtful.iter().zip(exact).for_each(|(&b, &exact)| values[a * n + b] = exact);
             }

@@ -51,6 +51,7 @@ mod spectral;
 mod square;
 mod steps;
 mod tempered;
+mod weiszfeld;
 
 pub use bulyan::{BulyanFinal, BulyanSelection};
 pub use cohort::Cohort;

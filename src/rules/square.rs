@@ -36,6 +36,31 @@ impl Square {
         matrix.change_rows(runtime, fill).map(|()| matrix)
     }
 
+    /// `each` of the cells between some of the rows.
+    pub(super) fn among(
+        &self,
+        runtime: &Runtime,
+        rows: &[usize],
+        each: impl Fn(f64) -> f64 + Sync,
+    ) -> Result<Self> {
+        Self::filled(runtime, rows.len(), &|at, cells| {
+            let row = self.row(rows[at]);
+            cells.iter_mut().zip(rows).for_each(|(cell, &other)| *cell = each(row[other]));
+        })
+    }
+
+    /// Takes inner products about the mean with these `shares`, which add up to one. It returns
+    /// what that mean's product with itself was.
+    pub(super) fn center(&mut self, runtime: &Runtime, shares: &[f64]) -> Result<f64> {
+        let means = self.times(runtime, shares)?;
+        let overall = dot(&means, shares);
+        self.change_rows(runtime, &|row, cells| {
+            let pairs = cells.iter_mut().zip(&means);
+            pairs.for_each(|(cell, other)| *cell -= means[row] + other - overall);
+        })?;
+        Ok(overall)
+    }
+
     pub(super) fn change_rows(
         &mut self,
         runtime: &Runtime,

@@ -10,7 +10,7 @@
 //!
 //! Filters that drop whole clients lose the rare data that those hold, and attackers who sit near
 //! the centre outlast them. So this keeps honest rows nearly whole, and looks for what attackers
-//! need in order to do harm: to pull together. The constants were chosen in `benches/tournament`.
+//! need in order to do harm: to pull together. The constants were chosen on the tournament's tasks.
 
 use super::krum::quick_sum_of_lowest;
 use super::parameters::simple_stage;
@@ -121,12 +121,7 @@ impl Offsets {
             }
         })?;
         let shares: Vec<f64> = presence.iter().map(|presence| presence / total).collect();
-        let means = matrix.times(runtime, &shares)?;
-        let overall = dot(&means, &shares);
-        matrix.change_rows(runtime, &|row, cells| {
-            let pairs = cells.iter_mut().zip(&means);
-            pairs.for_each(|(cell, other)| *cell += overall - (means[row] + other));
-        })?;
+        matrix.center(runtime, &shares)?;
         Ok(Self { factors, presence, products: matrix })
     }
 

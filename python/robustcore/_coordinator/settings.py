@@ -47,6 +47,6 @@ class Settings:
     def chain(self, rule: Rule | None = None, pre: Iterable[Step] | None = None) -> Chain:
         """The run's rule and steps, unless these take their place."""
         rule, pre = self.rule if rule is None else rule, self.pre if pre is None else pre
-        # The best worst case in benches/tournament, for weights and for gradients alike.
+        # Chosen in training, for weights and for gradients alike: see docs/evaluation.md.
         rule = TemperedMean(self.f or 0) if rule is None else rule
         return Chain.of(rule, () if pre is None else pre)
